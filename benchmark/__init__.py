@@ -1,0 +1,1 @@
+"""The lab: workloads, a load client and a simulator."""

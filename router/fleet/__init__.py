@@ -1,0 +1,1 @@
+"""The workers: what they are and whether they are well."""

@@ -1,0 +1,1 @@
+"""The wire: request fields, SSE framing, usage and errors."""

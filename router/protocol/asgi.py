@@ -1,0 +1,70 @@
+"""The few ASGI steps that the inference endpoints need, without a framework's cost."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+
+from starlette.types import Receive, Scope, Send
+
+from router.protocol.errors import ApiError
+
+Header = tuple[bytes, bytes]
+JSON: Header = (b"content-type", b"application/json")
+EVENT_STREAM: list[Header] = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class ClientLeft(Exception):
+    """The client closed its connection before the answer was complete."""
+
+
+async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
+    """The request's body, refused as soon as it is known to pass `limit` bytes."""
+    declared = next((int(v) for name, v in scope["headers"] if name == b"content-length"), 0)
+    parts, size = [], 0
+    while max(declared, size) <= limit:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientLeft
+        parts.append(message.get("body", b""))
+        size += len(parts[-1])
+        if size <= limit and not message.get("more_body"):
+            return b"".join(parts)
+    raise ApiError(413, f"The request body is over the limit of {limit} bytes.", code="too_large")
+
+
+async def respond(send: Send, status: int, body: bytes, headers: Sequence[Header]) -> None:
+    length = (b"content-length", b"%d" % len(body))
+    await send({"type": "http.response.start", "status": status, "headers": [*headers, length]})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def respond_error(send: Send, error: ApiError, headers: Sequence[Header] = ()) -> None:
+    retry = [(b"retry-after", b"%d" % error.retry_after)] if error.retry_after else []
+    await respond(send, error.status, error.body(), [JSON, *retry, *headers])
+
+
+async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
+    """Await `work`, but cancel it and raise `ClientLeft` if the client goes first.
+
+    The server also reports a disconnect once the response is complete, so `work` should await
+    nothing after its last send.
+    """
+    try:
+        async with asyncio.timeout(None) as patience:
+
+            async def watch() -> None:
+                await receive()
+                patience.reschedule(0)
+
+            watcher = asyncio.create_task(watch())
+            try:
+                await work
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if patience.expired():
+            raise ClientLeft from None
+        raise

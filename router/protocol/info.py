@@ -1,0 +1,19 @@
+"""What a prefixgate worker says of itself at `GET /info`."""
+
+import msgspec
+
+
+class WorkerInfo(msgspec.Struct, kw_only=True):
+    model: str
+    tokenizer: str | None
+    context_tokens: int
+    block_size: int
+    cache_tokens: int
+    generation: str
+    """Changes whenever the cache starts empty: at a restart or a reset."""
+    running: int = 0
+    waiting: int = 0
+    waiting_tokens: int = 0
+    """Prompt tokens that the worker has accepted and not yet computed."""
+    used_tokens: int = 0
+    """Cache held by running requests."""

@@ -1,0 +1,1 @@
+"""The one request path: tokenize, match, schedule, relay, account."""

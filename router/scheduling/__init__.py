@@ -1,0 +1,1 @@
+"""When each request starts, and the load that it puts on its worker."""

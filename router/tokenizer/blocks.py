@@ -1,0 +1,57 @@
+"""Chained block hashes: how every part of prefixgate names a prefix.
+
+Tokens are cut into blocks, and each block's hash covers the hash before it. Two prompts
+therefore agree up to a block exactly when their hashes for that block are equal. A prompt's
+hashes travel packed in one `bytes`, and a last partial block has none.
+"""
+
+from array import array
+from collections.abc import Iterable
+from hashlib import blake2b
+
+HASH_BYTES = 8
+TOKEN_BYTES = 4
+
+
+def pack_tokens(token_ids: Iterable[int]) -> bytes:
+    return array("I", token_ids).tobytes()
+
+
+class BlockHasher:
+    """Hashes with a key, so that without the secret nobody can test a guess or craft a clash."""
+
+    def __init__(self, block_size: int, secret: bytes = b"") -> None:
+        self.block_size = block_size
+        self._keyed = blake2b(key=blake2b(secret).digest(), digest_size=HASH_BYTES)
+
+    def root(self, *namespace: str) -> bytes:
+        """The hash that a chain starts from. Chains of different namespaces never meet."""
+        state = self._keyed.copy()
+        state.update(ascii(namespace).encode())
+        return state.digest()
+
+    def chain(self, parent: bytes, tokens: bytes) -> bytes:
+        """Hashes of the whole blocks in packed `tokens`, which follow the hash `parent`."""
+        width = self.block_size * TOKEN_BYTES
+        fresh = self._keyed.copy
+        hashes = []
+        for start in range(0, len(tokens) - width + 1, width):
+            state = fresh()
+            state.update(parent + tokens[start : start + width])
+            parent = state.digest()
+            hashes.append(parent)
+        return b"".join(hashes)
+
+
+def count_blocks(hashes: bytes) -> int:
+    return len(hashes) // HASH_BYTES
+
+
+def cut_blocks(hashes: bytes, start: int, end: int) -> bytes:
+    return hashes[start * HASH_BYTES : end * HASH_BYTES]
+
+
+def hash_at(hashes: bytes, block: int) -> bytes:
+    """The hash of one block, or nothing past the end."""
+    start = block * HASH_BYTES
+    return hashes[start : start + HASH_BYTES]

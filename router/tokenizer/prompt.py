@@ -1,0 +1,10 @@
+"""What routing knows of a prompt."""
+
+from typing import NamedTuple
+
+
+class Prompt(NamedTuple):
+    tokens: int
+    hashes: bytes
+    exact: bool = True
+    """False when `tokens` is an estimate and `hashes` cover text in place of tokens."""

@@ -1,0 +1,1 @@
+"""An inference engine with a paged prefix cache and continuous batching."""

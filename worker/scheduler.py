@@ -1,0 +1,199 @@
+"""Continuous batching: what each step of the model computes.
+
+A step gives one token to every decoding sequence, and spends the rest of its budget on
+prompts, first come first served. Call `plan`, run the model, then call `advance`.
+
+Decoding sequences all move in step, so they are not updated one by one: their counts follow
+from the step counter, and two heaps say who needs a page or reaches its limit next. A step
+then costs the same for 500 sequences as for one, and many steps can be taken at once.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import count
+
+from router.tokenizer.blocks import count_blocks
+from worker.cache import PrefixCache
+from worker.sequence import Sequence
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Tokens `start` to `end` of a sequence. One that reaches its length yields a token."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Step:
+    chunks: list[Chunk]
+    """Prompt work. Every sequence in `Scheduler.decoding` computes one token besides."""
+    repeats: int
+    """How many times in a row this step could run, if nothing arrived meanwhile."""
+
+
+class Scheduler:
+    def __init__(
+        self, cache: PrefixCache, block_size: int, step_tokens: int, max_running: int
+    ) -> None:
+        self.cache = cache
+        self.block_size = block_size
+        self.step_tokens = step_tokens
+        self.max_running = min(max_running, step_tokens)
+        self.waiting: deque[Sequence] = deque()
+        self.prefilling: list[Sequence] = []
+        self.decoding: dict[Sequence, int] = {}
+        """Oldest first. The value marks the sequence's entries in the heaps as current."""
+        self.decode_context = 0
+        """The summed length of the decoding sequences."""
+        self.steps = 0
+        self.prefilled_tokens = 0
+        self.preemptions = 0
+        self._page_due: list[tuple[int, int, Sequence]] = []
+        self._end_due: list[tuple[int, int, Sequence]] = []
+        self._marks = count()
+
+    @property
+    def idle(self) -> bool:
+        return not (self.waiting or self.prefilling or self.decoding)
+
+    @property
+    def running(self) -> int:
+        return len(self.prefilling) + len(self.decoding)
+
+    def position(self, sequence: Sequence) -> int:
+        """The position of the token that a decoding sequence computes next."""
+        return sequence.computed + self.steps - sequence.since
+
+    def add(self, sequence: Sequence) -> None:
+        if self._pages_for(sequence.prompt_tokens + sequence.max_tokens - 1) > self.cache.capacity:
+            raise ValueError("the sequence cannot fit in the cache")
+        self.waiting.append(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        """Stop a sequence wherever it is, between steps. What it computed stays cached."""
+        if sequence.anchor is not None:
+            self._stop(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def plan(self) -> Step:
+        preemptions = self.preemptions
+        self._grow(self.steps)
+        budget = self.step_tokens - len(self.decoding)
+        chunks: list[Chunk] = []
+        while budget > 0:
+            starting = len(chunks) == len(self.prefilling)
+            if starting and (self.preemptions > preemptions or not self._admit()):
+                break
+            sequence = self.prefilling[len(chunks)]
+            end = min(sequence.length, sequence.computed + budget)
+            chunks.append(Chunk(sequence, sequence.computed, end))
+            budget -= end - sequence.computed
+        steady = self.decoding and not chunks and self.preemptions == preemptions
+        return Step(chunks, self._steady_steps() if steady else 1)
+
+    def advance(self, step: Step, repeats: int = 1) -> list[Sequence]:
+        """Record that `step` ran `repeats` times. Returns the sequences that hit their limit."""
+        if repeats > 1:
+            self._grow(self.steps + repeats - 1)
+        self.steps += repeats
+        self.decode_context += repeats * len(self.decoding)
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            self.prefilled_tokens += chunk.end - chunk.start
+            sequence.computed = chunk.end
+            self._publish(sequence)
+            if chunk.end == sequence.length:
+                self._start_decoding(sequence)
+        finished = []
+        while self._end_due and self._end_due[0][0] <= self.steps:
+            _, mark, sequence = heappop(self._end_due)
+            if self.decoding.get(sequence) == mark:
+                self._stop(sequence)
+                finished.append(sequence)
+        if not self.decoding:
+            self._page_due.clear()
+            self._end_due.clear()
+        return finished
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def _admit(self) -> bool:
+        if not self.waiting or self.running >= self.max_running:
+            return False
+        sequence = self.waiting[0]
+        pages = self._pages_for(sequence.length)
+        # The last token is always computed: its logits give the next one.
+        anchor = self.cache.lock(sequence.hashes, (sequence.length - 1) // self.block_size, pages)
+        if anchor is None:
+            return False
+        sequence.anchor = anchor
+        sequence.pages = self.cache.pages_to(anchor) + self.cache.allocate(pages - anchor.end)
+        sequence.computed = anchor.end * self.block_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        self.prefilling.append(self.waiting.popleft())
+        return True
+
+    def _start_decoding(self, sequence: Sequence) -> None:
+        self.prefilling.remove(sequence)
+        sequence.generated += 1
+        sequence.since = self.steps
+        mark = self.decoding[sequence] = next(self._marks)
+        self.decode_context += sequence.length
+        remaining = sequence.max_tokens - sequence.generated
+        heappush(self._end_due, (self.steps + remaining, mark, sequence))
+        self._await_page(sequence, mark)
+        if len(self._end_due) > 4 * self.max_running:  # Early stops leave entries behind.
+            self._end_due = sorted(e for e in self._end_due if self.decoding.get(e[2]) == e[1])
+
+    def _await_page(self, sequence: Sequence, mark: int) -> None:
+        room = len(sequence.pages) * self.block_size - sequence.computed
+        heappush(self._page_due, (sequence.since + room, mark, sequence))
+
+    def _grow(self, through_step: int) -> None:
+        """Give a page to each sequence that runs out by then, preempting the newest if need be."""
+        while self._page_due and self._page_due[0][0] <= through_step:
+            _, mark, sequence = heappop(self._page_due)
+            while self.decoding.get(sequence) == mark and not self.cache.available:
+                self._preempt(next(reversed(self.prefilling or self.decoding)))
+            if self.decoding.get(sequence) == mark:
+                sequence.pages += self.cache.allocate(1)
+                self._await_page(sequence, mark)
+
+    def _steady_steps(self) -> int:
+        """Steps until a sequence ends or pages could run short."""
+        while self.decoding.get(self._end_due[0][2]) != self._end_due[0][1]:
+            heappop(self._end_due)
+        to_page = self._page_due[0][0] - self.steps
+        spare = self.cache.available // len(self.decoding) * self.block_size
+        return min(self._end_due[0][0] - self.steps, to_page + spare)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _publish(self, sequence: Sequence) -> None:
+        assert sequence.anchor is not None
+        blocks = min(sequence.computed // self.block_size, count_blocks(sequence.hashes))
+        sequence.anchor = self.cache.publish(
+            sequence.anchor, sequence.hashes, sequence.pages, blocks
+        )
+
+    def _stop(self, sequence: Sequence) -> None:
+        if self.decoding.pop(sequence, None) is None:
+            self.prefilling.remove(sequence)
+        else:
+            sequence.generated += self.steps - sequence.since
+            sequence.computed += self.steps - sequence.since
+            self.decode_context -= sequence.length
+        self._publish(sequence)
+        assert sequence.anchor is not None
+        self.cache.release(sequence.anchor, sequence.pages)
+        sequence.anchor, sequence.pages, sequence.computed = None, [], 0
