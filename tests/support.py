@@ -1,0 +1,79 @@
+"""Real servers on loopback, for tests."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import time
+
+import uvicorn
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self):
+        return contextlib.nullcontext()
+
+
+@contextlib.asynccontextmanager
+async def serving(app, port=0):
+    """Serve an ASGI app in this event loop, and yield its URL."""
+    config = uvicorn.Config(
+        app, "127.0.0.1", port, log_config=None, access_log=False, timeout_graceful_shutdown=2
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve())
+    while not server.started:
+        assert not task.done(), "the server failed to start"
+        await asyncio.sleep(0.005)
+    try:
+        yield f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        await task
+
+
+async def eventually(condition, seconds=15):
+    """Wait until `condition()`, plain or async, is true, and return its value."""
+    deadline = time.monotonic() + seconds
+    while True:
+        value = condition()
+        if value := await value if asyncio.iscoroutine(value) else value:
+            return value
+        assert time.monotonic() < deadline, "the condition never held"
+        await asyncio.sleep(0.01)
+
+
+class RedisServer:
+    def __init__(self, folder, *arguments):
+        self.folder, self.arguments, self.port = folder, arguments, free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        address = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        self.process = subprocess.Popen(
+            ["redis-server", *self.arguments, *address], cwd=self.folder, stdout=subprocess.DEVNULL
+        )
+        while True:
+            assert self.process.poll() is None, "redis-server failed to start"
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+                return
+            time.sleep(0.01)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
