@@ -1,0 +1,46 @@
+# The gateway's settings, each at its default:  prefixgate serve --config config.yaml
+# Flags override environment variables, which override this file. See docs/configuration.md.
+# Times are in seconds.
+
+host: 127.0.0.1  # 0.0.0.0 accepts connections from other machines
+port: 8000       # 0 picks a free port
+
+workers:
+  # - http://127.0.0.1:8100      # a URL is enough: the rest is asked of the worker
+  # - url: http://127.0.0.1:8101
+  #   name: gpu-1                # shown in x-prefixgate-worker, logs and metrics
+  #   api_key: sk-example        # sent to this worker as a bearer token
+  #   cache_tokens: 400000       # the size of its KV cache
+
+tokenizer: null  # a Hugging Face name or a folder; null uses the model that the workers name
+policy: prefix   # the most cached prefix, under load limits
+secret: null     # keys the block hashes; gateways that share a Redis need the same one
+
+redis:
+  url: null             # such as redis://127.0.0.1:6379; null keeps the tree in this process
+  namespace: default    # gateways share a tree when they share a namespace
+  sync_interval: 0.025  # between exchanges with Redis; no request waits for one
+  timeout: 1            # for one exchange
+  lease: 3              # how long a silent gateway's load still counts
+
+tree:
+  block_size: 16                 # tokens in a hashed block, whatever size the workers use
+  default_cache_tokens: 1000000  # assumed for a worker that does not tell its cache size
+  max_idle: 3600                 # a prefix unused for this long is forgotten
+
+health:
+  interval: 1  # between probes of each worker
+  timeout: 5   # for one probe
+  failures: 3  # this many in a row take a worker out of service
+  cooldown: 5  # before a worker that failed requests gets traffic again
+
+timeouts:
+  connect: 3        # to open a connection to a worker
+  first_byte: 1800  # until a worker starts to answer; covers all of an unstreamed response
+  idle: 120         # of silence once a response has started
+  shutdown: 120     # for open requests to finish after SIGTERM or Ctrl-C
+
+limits:
+  body_bytes: 33554432              # 32 MiB; a larger request gets a 413
+  tokenizer_cache_bytes: 134217728  # 128 MiB of text that is already tokenized
+  attempts: 3                       # workers tried for one request, before any byte goes out

@@ -1,0 +1,50 @@
+"""The `prefixgate` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from prefixgate.commands import serve, up, worker
+from prefixgate.errors import UserError
+from prefixgate.logs import configure_logging
+
+COMMANDS = {
+    "up": up,
+    "serve": serve,
+    "worker": worker,
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="prefixgate",
+        description="Route each LLM request to the worker that already holds its prefix.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('prefixgate')}")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument(
+            "--log-level",
+            choices=["debug", "info", "warning", "error"],
+            default="info",
+            help="the least severe messages to log (default: info)",
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    configure_logging(args.log_level)
+    try:
+        COMMANDS[args.command].run(args)
+    except UserError as error:
+        for problem in str(error).splitlines():
+            print(f"prefixgate: {problem}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

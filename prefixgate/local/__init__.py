@@ -1,0 +1,1 @@
+"""What `prefixgate up` does: a whole deployment as child processes of one command."""

@@ -1,0 +1,118 @@
+"""Starts Redis, the workers and the gateway, and watches them until interrupted."""
+
+import contextlib
+import json
+import secrets
+import shlex
+import shutil
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+
+from prefixgate.commands.worker import flag
+from prefixgate.local.processes import ProcessGroup
+from prefixgate.serving import available_port, http_url
+from router.settings import Settings
+from worker.settings import WorkerOptions
+
+LOOPBACK = "127.0.0.1"
+
+
+def run(settings: Settings, file: str | None, workers: list[WorkerOptions], log_level: str) -> None:
+    """`file` is where `settings` came from. The gateway reads it again, so no secret is in `ps`."""
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        tempfile.TemporaryDirectory(prefix="prefixgate-") as folder,
+        httpx.Client(trust_env=False, timeout=1) as http,  # No proxy can reach our loopback.
+        ProcessGroup() as group,
+    ):
+        launcher = _Launcher(group, http, log_level)
+        redis_url = None if settings.redis.url else launcher.start_redis(Path(folder))
+        worker_urls = launcher.start_workers(workers)
+        url = launcher.start_gateway(settings, file, worker_urls, redis_url)
+        say(_invitation(url, workers[0].model))
+        group.wait_until(lambda: False)
+    say("Stopped.")
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+class _Launcher:
+    def __init__(self, group: ProcessGroup, http: httpx.Client, log_level: str) -> None:
+        self.group, self.http, self.log_level = group, http, log_level
+
+    def start_redis(self, folder: Path) -> str | None:
+        if not shutil.which("redis-server"):
+            say("redis-server is not installed, so the prefix tree stays in the gateway's memory")
+            return None
+        port, password = available_port(LOOPBACK), secrets.token_hex(16)
+        say(f"Starting Redis on port {port}")
+        config = folder / "redis.conf"
+        config.write_text(
+            f'bind {LOOPBACK}\nport {port}\nrequirepass {password}\ndir "{folder}"\nsave ""\n'
+            f'logfile "{folder / "redis.log"}"\n'
+        )
+        self.group.start("redis", ["redis-server", str(config)], {})
+        self.group.wait_until(lambda: _accepts(port))
+        return f"redis://:{password}@{LOOPBACK}:{port}"
+
+    def start_workers(self, workers: list[WorkerOptions]) -> list[str]:
+        urls = []
+        for number, options in enumerate(workers, start=1):
+            port = available_port(LOOPBACK)
+            say(f"Starting worker {number} of {len(workers)} on port {port}")
+            flags = options.model_dump(exclude_defaults=True) | {"host": LOOPBACK, "port": port}
+            self.group.start(f"worker {number}", self._command("worker", flags), {})
+            urls.append(http_url(LOOPBACK, port))
+        for url in urls:
+            self._wait_for(f"{url}/health")
+        return urls
+
+    def start_gateway(
+        self, settings: Settings, file: str | None, worker_urls: list[str], redis_url: str | None
+    ) -> str:
+        say("Starting the gateway")
+        flags = {"config": file, **settings.model_dump(include={"host", "port", "policy"})}
+        environ = {"PREFIXGATE_WORKERS": ",".join(worker_urls)}
+        if redis_url:
+            environ["PREFIXGATE_REDIS__URL"] = redis_url
+        self.group.start("gateway", self._command("serve", flags), environ)
+        url = http_url(settings.host, settings.port)
+        self._wait_for(f"{url}/ready")
+        return url
+
+    def _command(self, name: str, flags: dict[str, object]) -> list[str]:
+        flags = flags | {"log_level": self.log_level}
+        words = [f"{flag(key)}={value}" for key, value in flags.items() if value is not None]
+        # -P keeps a folder named `worker` or `router` in the current directory off the path.
+        return [sys.executable, "-P", "-m", "prefixgate", name, *words]
+
+    def _wait_for(self, url: str) -> None:
+        def answers() -> bool:
+            try:
+                return self.http.get(url).is_success
+            except httpx.TransportError:
+                return False
+
+        self.group.wait_until(answers)
+
+
+def _accepts(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0
+
+
+def _invitation(url: str, model: str) -> str:
+    question = {"role": "user", "content": "What is the capital of France?"}
+    body = json.dumps({"model": model, "messages": [question], "max_tokens": 32})
+    return (
+        f"\nReady at {url}/v1. Ctrl-C stops everything. In another terminal, try:\n\n"
+        f"  curl {shlex.quote(url + '/v1/chat/completions')} \\\n"
+        "    -H 'content-type: application/json' \\\n"
+        f"    -d {shlex.quote(body)}\n"
+    )
