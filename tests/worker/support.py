@@ -1,0 +1,62 @@
+"""Tiny random models, and a check that no page is lost."""
+
+from collections import Counter
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+MIXED_WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+CONFIGS = {
+    "gemma3_text": SHAPE | MIXED_WINDOWS,
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
+    "llama": SHAPE,
+    "mistral": SHAPE | {"sliding_window": 9},
+    "mixtral": SHAPE | {"num_local_experts": 4, "sliding_window": 11},
+    "qwen2": SHAPE | MIXED_WINDOWS | {"use_sliding_window": True},
+    "qwen3": SHAPE | {"head_dim": 16},
+    "qwen3_moe": SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+
+
+def save_tiny_model(folder, architecture, vocabulary=100):
+    """Save a random model, and return it with transformers' own plain attention."""
+    config = AutoConfig.for_model(
+        architecture,
+        vocab_size=vocabulary,
+        max_position_embeddings=1024,
+        initializer_range=0.2,  # Large enough that a wrong key moves the logits.
+        bos_token_id=1,
+        eos_token_id=2,
+        **CONFIGS[architecture],
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def audit(scheduler):
+    """Every page is in exactly one place, and every lock belongs to a running sequence."""
+    cache = scheduler.cache
+    running = [*scheduler.prefilling, *scheduler.decoding]
+    runs = list(cache.root.children.values())
+    for run in runs:
+        runs.extend(run.children.values())
+    shared = [page for run in runs for page in run.pages]
+    private = [page for sequence in running for page in sequence.pages[sequence.anchor.end :]]
+    assert sorted(cache.free + shared + private) == list(range(cache.capacity))
+
+    locks = Counter(run for sequence in running for run in sequence.anchor.lineage())
+    assert all(run.locks == locks[run] and len(run.pages) == run.end - run.start for run in runs)
+    assert cache.evictable == sum(len(run.pages) for run in runs if not run.locks)
+    for sequence in running:
+        assert sequence.pages[: sequence.anchor.end] == cache.pages_to(sequence.anchor)
+    assert scheduler.decode_context == sum(scheduler.position(s) + 1 for s in scheduler.decoding)

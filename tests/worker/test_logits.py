@@ -1,0 +1,192 @@
+"""The engine's float32 logits against plain transformers, at every generated position."""
+
+import asyncio
+import contextlib
+import random
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from router.protocol.errors import ApiError
+from tests.support import MODEL, eventually
+from tests.worker.support import audit, save_tiny_model
+from worker.engine import Engine
+from worker.job import Job
+from worker.parameters import Parameters
+from worker.settings import WorkerOptions
+from worker.torch_runner.model import ARCHITECTURES
+from worker.torch_runner.runner import TorchRunner
+
+BLOCK = 4
+NO_TEXT = SimpleNamespace(decode=lambda tokens, **_: "")
+
+
+class Rig:
+    """A real engine that keeps the logits of every step."""
+
+    def __init__(self, folder, plain, **options):
+        options = {"cache_tokens": 1024, "block_size": BLOCK, "threads": 1, **options}
+        options = WorkerOptions(model=str(folder), device="cpu", **options)
+        self.plain, self.runner = plain, TorchRunner(options, None)
+        self.runner.model.store.fill_(torch.nan)  # Reading an unwritten slot must show.
+        self.engine = Engine(self.runner, options, time.monotonic)
+        self.scheduler = self.engine.scheduler
+        self.logits, self.before_step = {}, lambda: None
+        self._forward, self.runner.model.forward = self.runner.model.forward, self._record
+
+    def _record(self, batch):
+        self.before_step()
+        logits = self._forward(batch)
+        for work, row in zip([work for work in batch if work.yields_token], logits, strict=True):
+            self.logits.setdefault(work.generation, []).append(row)
+        return logits
+
+    @contextlib.asynccontextmanager
+    async def running(self):
+        task = asyncio.create_task(self.engine.run())
+        yield self
+        await eventually(lambda: self.scheduler.idle)
+        audit(self.scheduler)
+        assert self.engine.used_tokens == 0
+        task.cancel()
+        self.runner.close()
+
+    def job(self, prompts, tokens=6, **fields):
+        parameters = Parameters(max_tokens=tokens, ignore_eos=True, seed=0, **fields)
+        return Job(self.engine, NO_TEXT, parameters, prompts)
+
+    async def check(self, prompts, tokens=6, tolerance=1e-4, **fields):
+        job = self.job(prompts, tokens, **fields)
+        with job:
+            while job.unfinished:
+                await job.next_delta()
+        for generation in job.generations:
+            with torch.no_grad():
+                expected = self.plain(torch.tensor([generation.tokens[:-1]])).logits[0, -tokens:]
+            got = torch.stack(self.logits[generation])
+            torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
+        return job.generations
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(3, 100), k=length)
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def model(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return folder, save_tiny_model(folder, request.param)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, save_tiny_model(folder, "llama")
+
+
+async def test_cold_then_warm_then_on_from_the_answer(model):
+    async with Rig(*model).running() as rig:
+        (cold,) = await rig.check([prompt(30)])
+        (warm,) = await rig.check([prompt(30)])
+        (turn,) = await rig.check([warm.tokens + prompt(5, seed=1)])
+        assert [g.cached_tokens for g in (cold, warm, turn)] == [0, 28, 32]
+        assert rig.scheduler.prefilled_tokens == 30 + 2 + 9
+
+
+async def test_chunked(model):
+    async with Rig(*model, step_tokens=7).running() as rig:
+        await rig.check([prompt(36)])
+        assert rig.scheduler.steps == 6 + 5
+
+
+async def test_batched_with_prefill_beside_decode(model):
+    prompts = [prompt(1), prompt(13, 1), prompt(13, 1), prompt(150, 2), prompt(40, 2)]
+    async with Rig(*model, step_tokens=64).running() as rig:
+        await rig.check(prompts, tokens=8)
+        assert rig.scheduler.steps == 3 + 7  # The last prompt fits in step 3: it is mostly cached.
+
+
+async def test_preempted(model):
+    async with Rig(*model, cache_tokens=48).running() as rig:
+        await rig.check([prompt(10, seed) for seed in range(3)], tokens=20)
+        assert rig.scheduler.preemptions >= 2
+
+
+async def test_a_trained_model():
+    plain = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    async with Rig(MODEL, plain, step_tokens=16).running() as rig:
+        await rig.check([prompt(21), prompt(5, 1)], tokens=3, tolerance=2e-3)
+        (warm,) = await rig.check([prompt(25)], tokens=2, tolerance=2e-3)
+        assert warm.cached_tokens == 20
+
+
+@pytest.mark.parametrize("length", [1, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK])
+async def test_a_wholly_cached_prompt_and_its_extension(llama, length):
+    async with Rig(*llama).running() as rig:
+        sizes = (length, length, length + 3)
+        hits = [(await rig.check([prompt(size)], tokens=1))[0].cached_tokens for size in sizes]
+        assert hits == [0, (length - 1) // BLOCK * BLOCK, length // BLOCK * BLOCK]
+
+
+async def test_the_same_block_after_another_prefix_is_no_hit(llama):
+    async with Rig(*llama).running() as rig:
+        await rig.check([prompt(BLOCK, 1) + prompt(9)])
+        moved = await rig.check([prompt(BLOCK, 2) + prompt(9), prompt(9)])
+        assert [generation.cached_tokens for generation in moved] == [0, 0]
+
+
+async def test_choices_compute_their_prompt_once(llama):
+    async with Rig(*llama).running() as rig:
+        await rig.check([prompt(41)], n=4)
+        assert rig.scheduler.prefilled_tokens == 41 + 3
+
+
+async def test_a_step_that_fails_leaves_only_computed_blocks(llama):
+    async with Rig(*llama, cache_tokens=48, step_tokens=10).running() as rig:
+        for seed in range(8):
+            doomed_step = rig.scheduler.steps + 2
+
+            def run_out_of_memory(doomed_step=doomed_step):
+                if rig.scheduler.steps == doomed_step:
+                    rig.before_step = lambda: None
+                    raise MemoryError
+
+            rig.before_step = run_out_of_memory
+            with pytest.raises(ApiError, match="The model failed"):
+                await rig.check([prompt(35, seed)])
+            (resent,) = await rig.check([prompt(35, seed)])
+            assert resent.cached_tokens == 20
+
+
+async def test_cancelling_between_chunks_leaves_only_computed_blocks(llama):
+    async with Rig(*llama, cache_tokens=48, step_tokens=10).running() as rig:
+        for seed in range(8):
+            with rig.job([prompt(35, seed)]):
+                while not rig.scheduler.prefilling:
+                    await asyncio.sleep(0)
+            (resent,) = await rig.check([prompt(35, seed)])
+            assert resent.cached_tokens == 8
+            await eventually(lambda: rig.scheduler.idle)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"dtype": "float8"}, "Unknown dtype"),
+        ({"device": "abacus"}, "no device"),
+        ({"cache_tokens": 3}, "must hold a page"),
+        ({"cache_tokens": 64, "context_tokens": 65}, "at most 64"),
+    ],
+)
+def test_impossible_options_are_named(llama, options, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        TorchRunner(WorkerOptions(model=str(llama[0]), **options), None)
+
+
+def test_an_unchecked_architecture_is_refused(tmp_path):
+    AutoConfig.for_model("gemma2").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is a gemma2 model"):
+        TorchRunner(WorkerOptions(model=str(tmp_path)), None)

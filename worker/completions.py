@@ -1,0 +1,76 @@
+"""The two inference endpoints, as plain ASGI so that a client's leaving is seen at once."""
+
+from dataclasses import dataclass
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from router.protocol.asgi import (
+    EVENT_STREAM,
+    JSON,
+    ClientLeft,
+    respond,
+    respond_error,
+    while_connected,
+)
+from router.protocol.errors import ApiError
+from router.protocol.sse import DONE, encode_event
+from worker.answers import Answer, ChatAnswer, TextAnswer
+from worker.engine import Engine
+from worker.generation import Delta
+from worker.job import Job
+from worker.prompts import PromptReader
+
+
+@dataclass(frozen=True)
+class Completions:
+    engine: Engine
+    reader: PromptReader
+    chat: bool
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            parameters, prompts = await self.reader.read(scope, receive, self.chat)
+            hf = self.reader.tokenizer.hf
+            job = Job(self.engine, hf, parameters, prompts)
+            answer = (ChatAnswer if self.chat else TextAnswer)(self.reader.model, hf, parameters)
+            reply = _stream if parameters.stream else _send_whole
+            with job:
+                await while_connected(receive, reply(job, answer, send))
+        except ApiError as error:
+            await respond_error(send, error)
+        except ClientLeft:
+            pass
+
+
+async def _send_whole(job: Job, answer: Answer, send: Send) -> None:
+    choices: list[list[Delta]] = [[] for _ in job.generations]
+    while job.unfinished:
+        delta = await job.next_delta()
+        choices[delta.index].append(delta)
+    usage = job.usage()
+    await respond(send, 200, msgspec.json.encode(answer.body(choices) | {"usage": usage}), [JSON])
+
+
+async def _stream(job: Job, answer: Answer, send: Send) -> None:
+    # Nothing goes out before the first token: its arrival marks the end of prefill, and a
+    # failure until then can still have its own status.
+    delta = await job.next_delta()
+    await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+    try:
+        while job.unfinished:
+            event = encode_event(answer.body([[delta]]))
+            await send({"type": "http.response.body", "body": event, "more_body": True})
+            delta = await job.next_delta()
+        ending = _last_events(job, answer, delta)
+    except ApiError as error:
+        ending = encode_event(error.payload())
+    await send({"type": "http.response.body", "body": ending + DONE})
+
+
+def _last_events(job: Job, answer: Answer, delta: Delta) -> bytes:
+    chunk, usage = answer.body([[delta]]), {"usage": job.usage()}
+    options = job.parameters.stream_options
+    if options and options.include_usage:
+        return encode_event(chunk) + encode_event(answer.body([]) | usage)
+    return encode_event(chunk | usage)

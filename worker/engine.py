@@ -1,0 +1,141 @@
+"""The loop that plans a step, has the runner compute it, and hands out the tokens.
+
+All of it runs on the event loop, so nothing is locked. Requests arrive and leave while a step
+is being computed, but pages change hands only between steps.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Iterable
+
+from router.protocol.errors import ApiError
+from router.tokenizer.blocks import BlockHasher
+from worker.cache import PrefixCache
+from worker.generation import Generation, Sample
+from worker.runner import Runner, Work
+from worker.scheduler import Scheduler, Step
+from worker.settings import WorkerOptions
+
+logger = logging.getLogger(__name__)
+
+# One failed step may be a passing lack of memory. Several in a row mean a broken device.
+FATAL_FAILURES = 3
+
+
+class Engine:
+    def __init__(self, runner: Runner, options: WorkerOptions, clock: Callable[[], float]) -> None:
+        self.runner = runner
+        self.clock = clock
+        self.cache = PrefixCache(runner.facts.cache_tokens // options.block_size)
+        self.scheduler = Scheduler(
+            self.cache, options.block_size, options.step_tokens, options.max_running
+        )
+        self.alive = True
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.generated_tokens = 0
+        self._active: set[Generation] = set()
+        self._ended: list[Generation] = []
+        self._arrived = asyncio.Event()
+        self._failures = 0
+        self.reset_cache()
+
+    def reset_cache(self) -> None:
+        """Forget every prefix. Pages in use stay, but under the new key no prompt finds them."""
+        self.hasher = BlockHasher(self.scheduler.block_size, secrets.token_bytes(32))
+        self.cache_generation = secrets.token_hex(8)
+        self.cache.clear()
+
+    def check_alive(self) -> None:
+        if not self.alive:
+            raise ApiError(503, "The worker's engine has stopped.", code="engine_stopped")
+
+    def submit(self, generation: Generation) -> None:
+        self.check_alive()
+        generation.hash_new_blocks()
+        self.scheduler.add(generation)
+        self._active.add(generation)
+        self._arrived.set()
+
+    def cancel(self, generation: Generation) -> None:
+        """Stop a generation after the current step. Harmless for one that has ended."""
+        generation.done = True
+        if generation in self._active:
+            self._active.remove(generation)
+            self._ended.append(generation)
+
+    @property
+    def waiting_tokens(self) -> int:
+        unfinished = [*self.scheduler.prefilling, *self.scheduler.waiting]
+        return sum(sequence.length - sequence.computed for sequence in unfinished)
+
+    @property
+    def used_tokens(self) -> int:
+        return (self.cache.capacity - self.cache.available) * self.scheduler.block_size
+
+    async def run(self) -> None:
+        """Serve until cancelled or broken."""
+        try:
+            while True:
+                while self._ended:
+                    self.scheduler.finish(self._ended.pop())
+                if self.scheduler.idle:
+                    self._arrived.clear()
+                    await self._arrived.wait()
+                else:
+                    await self._step()
+        except Exception:
+            logger.exception("The engine has stopped")
+        finally:
+            self.alive = False
+            self._fail(list(self._active), ApiError(503, "The worker's engine has stopped."))
+
+    async def _step(self) -> None:
+        step = self.scheduler.plan()
+        batch = self._batch(step)
+        yielding = [work.generation for work in batch if work.yields_token]
+        try:
+            rounds = await self.runner.run(batch, step.repeats)
+        except Exception:
+            self._failures += 1
+            if self._failures >= FATAL_FAILURES:
+                raise
+            logger.exception("A step failed, and its %d sequences with it", len(batch))
+            error = ApiError(500, "The model failed on this request; see the worker's log.")
+            self._fail((work.generation for work in batch), error)
+            return
+        self._failures = 0
+        for samples in rounds:
+            for generation, sample in zip(yielding, samples, strict=True):
+                if not generation.done:
+                    self._accept(generation, sample)
+        self.scheduler.advance(step, len(rounds))
+
+    def _batch(self, step: Step) -> list[Work]:
+        spans = [(s, at := self.scheduler.position(s), at + 1) for s in self.scheduler.decoding]
+        spans += [(chunk.sequence, chunk.start, chunk.end) for chunk in step.chunks]
+        batch = []
+        for generation, start, end in spans:
+            assert isinstance(generation, Generation)
+            if generation.started_at is None:
+                generation.started_at = self.clock()
+                self.prompt_tokens += generation.prompt_tokens
+                self.cached_tokens += start
+            batch.append(Work(generation, start, end))
+        return batch
+
+    def _accept(self, generation: Generation, sample: Sample) -> None:
+        if generation.first_token_at is None:
+            generation.first_token_at = self.clock()
+            for follower in generation.followers:
+                self.submit(follower)
+        self.generated_tokens += 1
+        generation.accept(sample)
+        if generation.done:
+            self.cancel(generation)
+
+    def _fail(self, generations: Iterable[Generation], error: ApiError) -> None:
+        for generation in generations:
+            generation.deliver(error)
+            self.cancel(generation)

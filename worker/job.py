@@ -1,0 +1,110 @@
+"""One request's generations, from the checks on its prompts to its usage."""
+
+import asyncio
+from random import Random
+from typing import Any
+
+from router.protocol.errors import ApiError, prompt_too_long
+from worker.engine import Engine
+from worker.generation import Delta, Generation
+from worker.parameters import Parameters, TextParameters, invalid
+from worker.text import Detokenizer, StopFinder
+
+DEFAULT_TEXT_TOKENS = 16  # OpenAI's default. A chat may use the rest of the context.
+
+
+class Job:
+    """Runs while it is entered. Leaving, for whatever reason, stops what is still going."""
+
+    def __init__(
+        self, engine: Engine, hf: Any, parameters: Parameters, prompts: list[list[int]]
+    ) -> None:
+        self.parameters = parameters
+        self._engine = engine
+        self._hf = hf
+        self._arrived_at = engine.clock()
+        self._deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+        self._check_tokens(prompts)
+        n = parameters.n
+        self.generations = [self._generation(i, prompts[i // n]) for i in range(len(prompts) * n)]
+        self.unfinished = len(self.generations)
+        self._leaders = self.generations[::n]
+        for leader in self._leaders:
+            leader.followers = self.generations[leader.index + 1 : leader.index + n]
+
+    def __enter__(self) -> None:
+        for leader in self._leaders:
+            self._engine.submit(leader)
+
+    def __exit__(self, *_: object) -> None:
+        for generation in self.generations:
+            self._engine.cancel(generation)
+
+    async def next_delta(self) -> Delta:
+        delta = await self._deltas.get()
+        if isinstance(delta, ApiError):
+            raise delta
+        self.unfinished -= delta.finish_reason is not None
+        return delta
+
+    def usage(self) -> dict[str, Any]:
+        prompt = sum(leader.prompt_tokens for leader in self._leaders)
+        cached = sum(leader.cached_tokens or 0 for leader in self._leaders)
+        completion = sum(generation.output_tokens for generation in self.generations)
+        started, first_token = self._leaders[0].started_at, self._leaders[0].first_token_at
+        assert started is not None and first_token is not None
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "prefix_cached_tokens": cached,
+            "queue_time": round(started - self._arrived_at, 6),
+            "prefill_time": round(first_token - started, 6),
+            "decoding_time": round(self._engine.clock() - first_token, 6),
+        }
+
+    def _check_tokens(self, prompts: list[list[int]]) -> None:
+        if not all(prompts):
+            raise invalid("prompt", "it is empty")
+        vocabulary = self._engine.runner.facts.vocabulary
+        highest = {
+            "prompt": max(map(max, prompts)),
+            "logit_bias": max(self.parameters.logit_bias, default=0),
+            "stop_token_ids": max(self.parameters.stop_token_ids, default=0),
+        }
+        for name, token in highest.items():
+            if token >= vocabulary:
+                raise invalid(name, f"token {token} is outside the vocabulary of {vocabulary}")
+
+    def _max_tokens(self, prompt: list[int]) -> int:
+        parameters, context = self.parameters, self._engine.runner.facts.context_tokens
+        asked = parameters.max_completion_tokens or parameters.max_tokens
+        needed = len(prompt) + (asked or parameters.min_tokens or 1)
+        if needed > context:
+            raise prompt_too_long(needed, context)
+        if asked and parameters.min_tokens > asked:
+            raise invalid("min_tokens", "it is above `max_tokens`")
+        default = DEFAULT_TEXT_TOKENS if isinstance(parameters, TextParameters) else context
+        return asked or min(max(default, parameters.min_tokens), context - len(prompt))
+
+    def _generation(self, index: int, prompt: list[int]) -> Generation:
+        parameters = self.parameters
+        end_tokens = () if parameters.ignore_eos else self._engine.runner.facts.end_tokens
+        seed = None if parameters.seed is None else f"{parameters.seed}/{index % parameters.n}"
+        # A completion continues its prompt's text. A chat's answer is a text of its own.
+        preceding = prompt if isinstance(parameters, TextParameters) else []
+        return Generation(
+            prompt_tokens=len(prompt),
+            max_tokens=self._max_tokens(prompt),
+            hashes=b"",
+            index=index,
+            tokens=list(prompt),
+            parameters=parameters,
+            stop_tokens=frozenset([*end_tokens, *parameters.stop_token_ids]),
+            random=Random(seed),
+            hasher=self._engine.hasher,
+            detokenizer=Detokenizer(self._hf, preceding, parameters.skip_special_tokens),
+            stop_finder=StopFinder(parameters.stop_texts),
+            deliver=self._deltas.put_nowait,
+        )

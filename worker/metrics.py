@@ -1,0 +1,60 @@
+"""The engine's counts, for Prometheus and for the log."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from worker.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+
+class EngineCollector(Collector):
+    """Reads the engine when scraped, so that a step pays nothing for metrics."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        engine, scheduler = self._engine, self._engine.scheduler
+        counters = [
+            ("prompt_tokens", "Prompt tokens of started sequences.", engine.prompt_tokens),
+            ("cached_tokens", "Prompt tokens served from the cache.", engine.cached_tokens),
+            ("prefilled_tokens", "Tokens computed in prefill.", scheduler.prefilled_tokens),
+            ("generated_tokens", "Tokens generated.", engine.generated_tokens),
+            ("preemptions", "Sequences set back for lack of pages.", scheduler.preemptions),
+            ("steps", "Steps of the model.", scheduler.steps),
+        ]
+        gauges = [
+            ("running", "Sequences being computed.", scheduler.running),
+            ("waiting", "Sequences in the queue.", len(scheduler.waiting)),
+            ("used_tokens", "Cache held by running sequences.", engine.used_tokens),
+            ("cache_tokens", "The cache's size.", engine.runner.facts.cache_tokens),
+        ]
+        for name, meaning, value in counters:
+            yield CounterMetricFamily(f"prefixgate_worker_{name}", meaning, value)
+        for name, meaning, value in gauges:
+            yield GaugeMetricFamily(f"prefixgate_worker_{name}", meaning, value)
+
+
+async def log_activity(engine: Engine, interval: float) -> None:
+    """Log a line for each interval in which the engine did something."""
+    before = (0, 0, 0)
+    while True:
+        await asyncio.sleep(interval)
+        now = (engine.prompt_tokens, engine.cached_tokens, engine.generated_tokens)
+        prompt, cached, generated = (new - old for new, old in zip(now, before, strict=True))
+        before = now
+        if prompt or generated:
+            logger.info(
+                "Last %g s: hit rate %s of %d prompt tokens, %d generated; %d running, %d waiting",
+                interval,
+                f"{cached / prompt:.1%}" if prompt else "-",
+                prompt,
+                generated,
+                engine.scheduler.running,
+                len(engine.scheduler.waiting),
+            )

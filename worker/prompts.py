@@ -1,0 +1,51 @@
+"""From a request's body to checked parameters and the tokens of its prompts."""
+
+import asyncio
+from dataclasses import dataclass
+
+from starlette.types import Receive, Scope
+
+from router.protocol.asgi import read_body
+from router.protocol.errors import unknown_model
+from router.protocol.request import Fields, parse_body
+from router.tokenizer.model import ModelTokenizer
+from worker.parameters import Parameters, TextParameters, read, read_chat
+
+INLINE_BYTES = 4096  # Tokenizing more than this would hold up other requests' streams.
+Prompted = tuple[Parameters, list[list[int]]]
+
+
+@dataclass(frozen=True)
+class PromptReader:
+    model: str
+    tokenizer: ModelTokenizer
+    max_body_bytes: int
+
+    async def read(self, scope: Scope, receive: Receive, chat: bool | None = None) -> Prompted:
+        """With `chat` left out, the request is a chat if it has messages."""
+        body = await read_body(scope, receive, self.max_body_bytes)
+        if len(body) <= INLINE_BYTES:
+            return self._parse(body, chat)
+        return await asyncio.to_thread(self._parse, body, chat)
+
+    def _parse(self, body: bytes, chat: bool | None) -> Prompted:
+        fields = parse_body(body)
+        if isinstance(model := fields.get("model"), str) and model != self.model:
+            raise unknown_model(model, [self.model])
+        if chat is None:
+            chat = fields.get("messages") is not None
+        return self._chat(fields) if chat else self._text(fields)
+
+    def _chat(self, fields: Fields) -> Prompted:
+        parameters = read_chat(fields)
+        return parameters, [self.tokenizer.chat_token_ids(fields, namespace=parameters.cache_salt)]
+
+    def _text(self, fields: Fields) -> Prompted:
+        parameters = read(fields, TextParameters)
+        special, salt = parameters.add_special_tokens, parameters.cache_salt
+        return parameters, [
+            self.tokenizer.text_token_ids(prompt, special, namespace=salt)
+            if isinstance(prompt, str)
+            else prompt
+            for prompt in parameters.prompts()
+        ]

@@ -1,0 +1,40 @@
+"""The seam between the engine and whatever computes its steps."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from worker.generation import Generation, Sample
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    context_tokens: int
+    cache_tokens: int
+    vocabulary: int
+    end_tokens: frozenset[int]
+
+
+class Work(NamedTuple):
+    """Compute tokens `start` to `end` of a generation. Those before are in its pages."""
+
+    generation: Generation
+    start: int
+    end: int
+
+    @property
+    def yields_token(self) -> bool:
+        return self.end == len(self.generation.tokens)
+
+
+class Runner(Protocol):
+    facts: ModelFacts
+
+    async def run(self, batch: list[Work], repeats: int) -> list[list[Sample]]:
+        """Run a step at least once and at most `repeats` times, without blocking the event loop.
+
+        Returns a list for each time it ran, with a sample for each work that yields a token.
+        Only the first time has its pages yet, so a runner that writes pages runs it once.
+        """
+
+    def close(self) -> None:
+        """Wait for a step in progress, and give up any threads."""

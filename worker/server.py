@@ -1,0 +1,137 @@
+"""The worker's HTTP application."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import msgspec
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+
+from router.protocol.asgi import ClientLeft
+from router.protocol.errors import ApiError
+from router.protocol.info import WorkerInfo
+from router.tokenizer.model import ModelTokenizer
+from worker.completions import Completions
+from worker.engine import Engine
+from worker.metrics import EngineCollector, log_activity
+from worker.parameters import invalid
+from worker.prompts import PromptReader
+from worker.runner import Runner
+from worker.settings import WorkerOptions
+
+
+def create_app(options: WorkerOptions) -> FastAPI:
+    """Load the model, and serve it with torch."""
+    from worker.torch_runner.runner import TorchRunner  # The base install has no torch.
+
+    tokenizer = ModelTokenizer.load(options.model)
+    return build_app(options, TorchRunner(options, tokenizer.hf.eos_token_id), tokenizer)
+
+
+def build_app(options: WorkerOptions, runner: Runner, tokenizer: ModelTokenizer) -> FastAPI:
+    """Serve any runner. The engine runs for the application's lifespan."""
+    engine = Engine(runner, options, time.monotonic)
+    reader = PromptReader(options.served_name or options.model, tokenizer, options.max_body_bytes)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with contextlib.closing(runner):
+            async with asyncio.TaskGroup() as group:
+                loops = [engine.run(), log_activity(engine, options.log_interval)]
+                tasks = [group.create_task(loop) for loop in loops]
+                yield
+                for task in tasks:
+                    task.cancel()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    for path, chat in [("/v1/chat/completions", True), ("/v1/completions", False)]:
+        app.router.routes.append(Route(path, Completions(engine, reader, chat), methods=["POST"]))
+    app.include_router(_model_routes(engine, reader, options.model))
+    app.include_router(_operator_routes(engine, reader.model, options.model))
+    for kind in (ApiError, HTTPException, ClientLeft, Exception):
+        app.add_exception_handler(kind, _error_response)
+    return app
+
+
+def _json(content: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    if not isinstance(error, ApiError):
+        error = ApiError(500, "The worker failed on this request; see its log.")
+    return _json(error.payload(), error.status)
+
+
+def _model_routes(engine: Engine, reader: PromptReader, source: str) -> APIRouter:
+    routes = APIRouter()
+    context = engine.runner.facts.context_tokens
+    card = {
+        "id": reader.model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "prefixgate",
+        "root": source,
+        "max_model_len": context,
+    }
+
+    @routes.get("/v1/models")
+    async def models() -> Response:
+        return _json({"object": "list", "data": [card]})
+
+    @routes.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        _, (tokens, *others) = await reader.read(request.scope, request.receive)
+        if others:
+            raise invalid("prompt", "give one prompt")
+        return _json({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+
+    return routes
+
+
+def _operator_routes(engine: Engine, model: str, source: str) -> APIRouter:
+    routes = APIRouter()
+    registry = CollectorRegistry()
+    registry.register(EngineCollector(engine))
+
+    @routes.get("/health")
+    async def health() -> Response:
+        engine.check_alive()
+        return _json({"status": "ok"})
+
+    @routes.get("/info")
+    async def info() -> Response:
+        engine.check_alive()
+        return _json(_describe(engine, model, source))
+
+    @routes.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        engine.reset_cache()
+        return _json({"generation": engine.cache_generation})
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    return routes
+
+
+def _describe(engine: Engine, model: str, source: str) -> WorkerInfo:
+    return WorkerInfo(
+        model=model,
+        tokenizer=source,
+        context_tokens=engine.runner.facts.context_tokens,
+        block_size=engine.scheduler.block_size,
+        cache_tokens=engine.runner.facts.cache_tokens,
+        generation=engine.cache_generation,
+        running=engine.scheduler.running,
+        waiting=len(engine.scheduler.waiting),
+        waiting_tokens=engine.waiting_tokens,
+        used_tokens=engine.used_tokens,
+    )

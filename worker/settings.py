@@ -1,0 +1,22 @@
+"""A worker's options. Importing this costs no torch and no transformers."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class WorkerOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
+    served_name: str | None = Field(None, description="The name in requests. Default: the model.")
+    host: str = "127.0.0.1"
+    port: int = Field(8100, ge=0, le=65535)
+    device: str | None = Field(None, description="Default: cuda if there is one, else cpu.")
+    dtype: str | None = Field(None, description="Default: float32 on cpu, else the model's own.")
+    cache_tokens: int | None = Field(None, gt=0, description="Default: sized from memory.")
+    context_tokens: int | None = Field(None, gt=1, description="Default: the model's limit.")
+    block_size: int = Field(16, gt=0, description="Tokens in a cache page.")
+    step_tokens: int = Field(512, gt=0, description="Most tokens computed in one step.")
+    max_running: int = Field(64, gt=0, description="Most sequences computed together.")
+    threads: int | None = Field(None, gt=0, description="CPU threads. Default: torch's choice.")
+    max_body_bytes: int = Field(8 * 2**20, gt=0, description="Larger requests get a 413.")
+    log_interval: float = Field(10, gt=0, description="Seconds between hit-rate log lines.")
