@@ -8,12 +8,12 @@ port: 8000       # 0 picks a free port
 workers:
   # - http://127.0.0.1:8100      # a URL is enough: the rest is asked of the worker
   # - url: http://127.0.0.1:8101
-  #   name: gpu-1                # shown in x-prefixgate-worker, logs and metrics
+  #   name: gpu-1                # shown in headers and metrics; host:port if left out
   #   api_key: sk-example        # sent to this worker as a bearer token
   #   cache_tokens: 400000       # the size of its KV cache
 
 tokenizer: null  # a Hugging Face name or a folder; null uses the model that the workers name
-policy: prefix   # the most cached prefix, under load limits
+policy: prefix   # the most cached prefix under load limits; or least-load, round-robin
 secret: null     # keys the block hashes; gateways that share a Redis need the same one
 
 redis:
@@ -32,7 +32,7 @@ health:
   interval: 1  # between probes of each worker
   timeout: 5   # for one probe
   failures: 3  # this many in a row take a worker out of service
-  cooldown: 5  # before a worker that failed requests gets traffic again
+  cooldown: 5  # rest for a worker that keeps failing requests; doubles as it fails more
 
 timeouts:
   connect: 3        # to open a connection to a worker

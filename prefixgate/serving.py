@@ -67,7 +67,7 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         if self.started:
             host, port, *_ = self.servers[0].sockets[0].getsockname()
-            log.info("listening on %s port %d: %s", host, port, http_url(host, port))
+            log.info("Listening on %s port %d", host, port)
 
 
 def _raise_open_file_limit() -> None:

@@ -45,7 +45,9 @@ def _wrong_value(kind: Any, error: ErrorDetails) -> str:
     given = error["input"]
     if error["type"] == "model_type":
         return f"should hold keys of its own: {', '.join(fields(kind))}"
-    message = error["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+    if error["type"] == "value_error":  # Our own validators say what is safe to say.
+        return error["msg"].removeprefix("Value error, ")
+    message = error["msg"].removeprefix("Input ")
     message = message.removesuffix(", unable to parse string as an integer")
     message = message.removesuffix(", unable to parse string as a number")
     if get_origin(kind) is Literal:
@@ -53,7 +55,7 @@ def _wrong_value(kind: Any, error: ErrorDetails) -> str:
         return f"{message}, not {given!r}.{suggestion(str(given), choices)}"
     # Text given in place of a section or a list may have been meant for a secret inside it.
     private = kind in (None, SecretStr) or fields(kind) or is_list(kind)
-    if private or isinstance(given, dict | list) or repr(given) in message:
+    if private or isinstance(given, dict | list):
         return message
     return f"{message} (got {'no value' if given is None else repr(given)})"
 

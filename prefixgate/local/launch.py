@@ -19,6 +19,13 @@ from router.settings import Settings
 from worker.settings import WorkerOptions
 
 LOOPBACK = "127.0.0.1"
+NO_PROGRESS_BARS = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # They would garble labelled lines.
+
+# Long enough to be routed by: the policy ignores a match no longer than a template's opening.
+SAMPLE_QUESTION = (
+    "I am planning a week in Europe next spring, travelling by train with two friends, and we "
+    "want to start in the capital of France. Which city is that? Answer in one sentence."
+)
 
 
 def run(settings: Settings, file: str | None, workers: list[WorkerOptions], log_level: str) -> None:
@@ -63,12 +70,17 @@ class _Launcher:
 
     def start_workers(self, workers: list[WorkerOptions]) -> list[str]:
         urls = []
+        latest: dict[str | None, str] = {}
         for number, options in enumerate(workers, start=1):
+            # A worker sizes its cache from the GPU's free memory, so two must not look at once.
+            if options.device in latest and str(options.device).startswith("cuda"):
+                self._wait_for(f"{latest[options.device]}/health")
             port = available_port(LOOPBACK)
             say(f"Starting worker {number} of {len(workers)} on port {port}")
             flags = options.model_dump(exclude_defaults=True) | {"host": LOOPBACK, "port": port}
-            self.group.start(f"worker {number}", self._command("worker", flags), {})
-            urls.append(http_url(LOOPBACK, port))
+            self.group.start(f"worker {number}", self._command("worker", flags), NO_PROGRESS_BARS)
+            latest[options.device] = url = http_url(LOOPBACK, port)
+            urls.append(url)
         for url in urls:
             self._wait_for(f"{url}/health")
         return urls
@@ -108,11 +120,12 @@ def _accepts(port: int) -> bool:
 
 
 def _invitation(url: str, model: str) -> str:
-    question = {"role": "user", "content": "What is the capital of France?"}
-    body = json.dumps({"model": model, "messages": [question], "max_tokens": 32})
+    messages = [{"role": "user", "content": SAMPLE_QUESTION}]
+    body = json.dumps({"model": model, "messages": messages, "temperature": 0, "max_tokens": 32})
     return (
         f"\nReady at {url}/v1. Ctrl-C stops everything. In another terminal, try:\n\n"
-        f"  curl {shlex.quote(url + '/v1/chat/completions')} \\\n"
+        f"  curl -sS {shlex.quote(url + '/v1/chat/completions')} \\\n"
         "    -H 'content-type: application/json' \\\n"
-        f"    -d {shlex.quote(body)}\n"
+        f"    -d {shlex.quote(body)}\n\n"
+        "Send it twice: usage.prefix_cached_tokens counts the prompt tokens served from cache.\n"
     )

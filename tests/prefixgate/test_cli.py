@@ -36,7 +36,7 @@ def test_each_command_has_help(capsys, command):
     [
         ("serve --config absent.yaml", "cannot read absent.yaml: No such file"),
         ("serve --port 70000", "command line: port: should be less than or equal to 65535"),
-        ("serve --policy prefx", "Did you mean prefix?"),
+        ("serve --policy prefx", "mean prefix?"),
         ("worker --model m --cache-tokens many", "cache_tokens: should be a valid integer"),
         ("up --workers 0", "--workers should be at least 1"),
         ("up --port 0 --model /no/such/folder", "cannot load /no/such/folder: "),

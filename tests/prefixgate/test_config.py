@@ -159,6 +159,8 @@ def test_a_wrong_choice_gets_the_nearest_right_one():
         "secret: hunter2\nsecret: hunter2",
         "redis: redis://:hunter2@host",
         "workers: http://user:hunter2@host",
+        "workers: ['http://user:hunter2@host', 'http://host?key=hunter2']",
+        "redis: {url: ':hunter2@host'}",
         "workers: [{api_key: hunter2}]",
         "port: http://user:hunter2@host",
         "port: user:hunter2@host",
