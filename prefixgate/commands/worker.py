@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
+from pathlib import Path
 
 from prefixgate.errors import UserError, summary
 from worker.settings import WorkerOptions
@@ -56,4 +57,6 @@ def require_torch() -> None:
 
 
 def cannot_load(model: str, error: Exception) -> UserError:
-    return UserError(f"cannot load {model}: {summary(error)}")
+    # Hugging Face would complain that a mistyped folder is a badly formed repository name.
+    no_folder = model.startswith(("/", ".", "~")) and not Path(model).is_dir()
+    return UserError(f"cannot load {model}: {'no such folder' if no_folder else summary(error)}")

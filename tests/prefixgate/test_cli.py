@@ -39,7 +39,7 @@ def test_each_command_has_help(capsys, command):
         ("serve --policy prefx", "mean prefix?"),
         ("worker --model m --cache-tokens many", "cache_tokens: should be a valid integer"),
         ("up --workers 0", "--workers should be at least 1"),
-        ("up --port 0 --model /no/such/folder", "cannot load /no/such/folder: "),
+        ("up --port 0 --model /no/such/folder", "/no/such/folder: no such folder"),
     ],
 )
 def test_a_mistake_gets_one_line(capsys, arguments, expected):
