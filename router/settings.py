@@ -1,6 +1,13 @@
 """The gateway's settings. `config.yaml` shows each with its default."""
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr
+from collections import Counter
+from difflib import get_close_matches
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from router.policies import POLICIES
 
 
 class Section(BaseModel):
@@ -9,9 +16,29 @@ class Section(BaseModel):
 
 class WorkerSettings(Section):
     url: str
-    name: str | None = None
+    name: str | None = Field(None, pattern=r"^[\x21-\x7e]+$")
     api_key: SecretStr | None = None
     cache_tokens: int | None = Field(None, gt=0)
+
+    @property
+    def label(self) -> str:
+        """The name in headers, metrics and Redis."""
+        return self.name or self.url.partition("://")[2]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+    @field_validator("url")
+    @classmethod
+    def _base_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("must look like http://host:port")
+        if parts.username or parts.password or parts.query:
+            raise ValueError("must hold no credentials or query: use api_key")
+        return url.rstrip("/").removesuffix("/v1")
 
 
 class RedisSettings(Section):
@@ -20,6 +47,13 @@ class RedisSettings(Section):
     sync_interval: float = Field(0.025, gt=0)
     timeout: float = Field(1.0, gt=0)
     lease: float = Field(3.0, gt=0)
+
+    @field_validator("url")
+    @classmethod
+    def _known_scheme(cls, url: SecretStr | None) -> SecretStr | None:
+        if url and not url.get_secret_value().startswith(("redis://", "rediss://", "unix://")):
+            raise ValueError("must start with redis://, rediss:// or unix://")
+        return url
 
 
 class TreeSettings(Section):
@@ -60,3 +94,20 @@ class Settings(Section):
     health: HealthSettings = HealthSettings()
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
+
+    @field_validator("policy")
+    @classmethod
+    def _known_policy(cls, name: str) -> str:
+        if name not in POLICIES:
+            nearest = get_close_matches(name, POLICIES, n=1)
+            hint = f"; did you mean {nearest[0]}?" if nearest else ""
+            raise ValueError(f"{name!r} is not one of {', '.join(POLICIES)}{hint}")
+        return name
+
+    @field_validator("workers")
+    @classmethod
+    def _distinct(cls, workers: list[WorkerSettings]) -> list[WorkerSettings]:
+        for label, times in Counter(worker.label for worker in workers).most_common(1):
+            if times > 1:
+                raise ValueError(f"{label} is listed {times} times")
+        return workers

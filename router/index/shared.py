@@ -1,0 +1,86 @@
+"""A tree whose changes are written down, so that other gateways can make them too."""
+
+from collections import defaultdict
+from itertools import count
+
+import msgspec
+
+from router.index.tree import Claim, PrefixTree, Shelf
+
+
+class Change(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+class Claimed(Change):
+    number: int
+    worker: str
+    hashes: bytes
+    reserve: int
+
+
+class Released(Change):
+    number: int
+    output: int | None
+
+
+class Described(Change):
+    worker: str
+    capacity: int
+    generation: str
+
+
+class Expired(Change):
+    worker: str
+    age: float
+    """Gateways share no clock, so times travel as ages."""
+
+
+AnyChange = Claimed | Released | Described | Expired
+
+
+class SharedTree(PrefixTree):
+    def __init__(self, default_capacity: int) -> None:
+        super().__init__(default_capacity)
+        self.outbox: list[AnyChange] = []
+        self._numbers = count()
+        self._own: dict[int, int] = {}
+        self._theirs: defaultdict[str, dict[int, Claim]] = defaultdict(dict)
+
+    def describe(self, shelf: Shelf, capacity: int, generation: str) -> None:
+        self.outbox.append(Described(shelf.name, capacity, generation))
+        super().describe(shelf, capacity, generation)
+
+    def claim(self, shelf: Shelf, hashes: bytes, reserve: int, now: float) -> Claim:
+        claim = super().claim(shelf, hashes, reserve, now)
+        number = self._own[id(claim)] = next(self._numbers)
+        self.outbox.append(Claimed(number, shelf.name, hashes, reserve))
+        return claim
+
+    def release(self, claim: Claim, output: int | None, now: float) -> None:
+        self.outbox.append(Released(self._own.pop(id(claim)), output))
+        super().release(claim, output, now)
+
+    def correct(self, shelf: Shelf, before: float, now: float) -> None:
+        self.outbox.append(Expired(shelf.name, now - before))
+        super().correct(shelf, before, now)
+
+    def apply(self, gateway: str, change: AnyChange, now: float) -> None:
+        """Make another gateway's change, without passing it on."""
+        match change:
+            case Claimed(number, worker, hashes, reserve):
+                claim = super().claim(self.shelf(worker), hashes, reserve, now)
+                self._theirs[gateway][number] = claim
+            case Released(number, output):
+                if running := self._theirs[gateway].pop(number, None):
+                    super().release(running, output, now)
+            case Described(worker, capacity, generation):
+                super().describe(self.shelf(worker), capacity, generation)
+            case Expired(worker, age):
+                self.expire(self.shelf(worker), now - age)
+
+    def release_departed(self, alive: set[str], now: float) -> None:
+        """End the claims of gateways that will never end them."""
+        for gateway in self._theirs.keys() - alive:
+            for claim in self._theirs.pop(gateway).values():
+                super().release(claim, 0, now)

@@ -1,0 +1,61 @@
+"""The keys that gateways share in Redis, and the round trips that read and write them."""
+
+from importlib.resources import files
+from itertools import chain
+from typing import Any, NamedTuple
+
+from redis.asyncio import Redis
+
+from router.settings import RedisSettings
+
+FORMAT_VERSION = 1
+
+
+class News(NamedTuple):
+    epoch: bytes
+    is_keeper: int
+    first: int
+    """The number of the first feed entry read."""
+    entries: int
+    changes: list[tuple[bytes, bytes]]
+    """Of those entries, the ones that other gateways wrote, each with its author."""
+    loads: list[tuple[bytes, bytes]]
+
+
+class RedisStore:
+    def __init__(self, settings: RedisSettings) -> None:
+        assert settings.url is not None
+        self._redis: Any = Redis.from_url(settings.url.get_secret_value())
+        self._lease_ms = round(settings.lease * 1000)
+        # The braces put every key in one cluster slot, as scripts require.
+        prefix = f"prefixgate:v{FORMAT_VERSION}:{{{settings.namespace}}}"
+        self._state, self._feed, self._loads, self._tree = (
+            f"{prefix}:{key}" for key in ("state", "feed", "loads", "tree")
+        )
+        self._exchange, self._save = (
+            self._redis.register_script(files("router.index").joinpath(name).read_text())
+            for name in ("exchange.lua", "save.lua")
+        )
+
+    async def exchange(self, gateway: str, changes: bytes, load: bytes, cursor: int) -> News:
+        keys = [self._state, self._feed, self._loads]
+        return News(*await self._exchange(keys, [gateway, changes, load, self._lease_ms, cursor]))
+
+    async def save(
+        self, gateway: str, fields: dict[bytes, bytes], position: int, trim: int, afresh: bool
+    ) -> None:
+        """Write `fields`, deleting the empty ones, and drop feed entries before `trim`."""
+        arguments = [gateway, position, trim, int(afresh), *chain.from_iterable(fields.items())]
+        await self._save([self._state, self._feed, self._tree], arguments)
+
+    async def position(self) -> tuple[bytes | None, int]:
+        """The epoch, and the last feed entry that the saved tree reflects."""
+        epoch, position = await self._redis.hmget(self._state, "epoch", "saved")
+        return epoch, int(position or 0)
+
+    async def scan(self, cursor: int) -> tuple[int, dict[bytes, bytes]]:
+        cursor, fields = await self._redis.hscan(self._tree, cursor, count=1000)
+        return cursor, fields
+
+    async def close(self) -> None:
+        await self._redis.aclose()

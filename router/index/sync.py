@@ -1,0 +1,147 @@
+"""Keeps this gateway's tree and load in step with the others', through Redis.
+
+Everything here runs in the background. If Redis is slow or away, routing goes on from the
+local copy.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Awaitable
+from itertools import islice
+from typing import TypeVar
+
+import msgspec
+from redis.exceptions import RedisError
+
+from router.index import snapshot
+from router.index.shared import AnyChange, SharedTree
+from router.index.store import News, RedisStore
+from router.scheduling.ledger import Ledger, Load
+from router.settings import RedisSettings
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SAVE_INTERVAL = 1.0
+SAVES_OF_FEED_KEPT = 5
+NODES_AT_ONCE = 500
+
+_decode_changes = msgspec.msgpack.Decoder(list[AnyChange]).decode
+_decode_load = msgspec.msgpack.Decoder(dict[str, Load]).decode
+
+
+class Sync:
+    def __init__(self, settings: RedisSettings, tree: SharedTree, ledger: Ledger) -> None:
+        self._settings = settings
+        self._tree = tree
+        self._ledger = ledger
+        self._store = RedisStore(settings)
+        self.connected: bool | None = None
+        self._name = secrets.token_hex(6)
+        self._epoch: bytes | None = None
+        self._cursor = 0
+        self._must_load = True
+        self._save_due = 0.0
+        self._saved_positions = deque([0], maxlen=SAVES_OF_FEED_KEPT)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.sync_interval if self.connected else 0.25)
+            await self.step()
+
+    async def step(self) -> None:
+        try:
+            if self._must_load:
+                await self._load()
+            news = await self._exchange()
+            await self._keep(bool(news.is_keeper))
+        except (RedisError, OSError, msgspec.DecodeError) as error:
+            self._lose(error)
+        else:
+            if not self.connected:
+                log.info("Redis is connected: sharing the tree and the load")
+            self.connected = True
+
+    async def close(self) -> None:
+        if self.connected:
+            self._save_due = 0.0
+            await self.step()
+        await self._store.close()
+
+    async def _patiently(self, call: Awaitable[T]) -> T:
+        async with asyncio.timeout(self._settings.timeout):
+            return await call
+
+    async def _load(self) -> None:
+        epoch, position = await self._patiently(self._store.position())
+        cursor, fields = await self._patiently(self._store.scan(0))
+        while cursor:
+            cursor, more = await self._patiently(self._store.scan(cursor))
+            fields |= more
+        for done, _ in enumerate(snapshot.restore(self._tree, fields, _clock_offset())):
+            if done % NODES_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        self._epoch, self._cursor, self._must_load = epoch, position, False
+
+    async def _exchange(self) -> News:
+        outbox, self._tree.outbox = self._tree.outbox, []
+        changes = msgspec.msgpack.encode(outbox) if outbox else b""
+        load = msgspec.msgpack.encode(self._ledger.own_loads())
+        news = await self._patiently(self._store.exchange(self._name, changes, load, self._cursor))
+        now = time.monotonic()
+        if news.epoch != self._epoch or news.first <= self._cursor:
+            # Redis lost its data or went back in time. The copies remain, and the keeper's
+            # will be saved in full.
+            self._epoch, self._cursor, self._tree.changed = news.epoch, news.first - 1, None
+            self._saved_positions = deque([0], maxlen=SAVES_OF_FEED_KEPT)
+            self._tree.release_departed(set(), now)
+        elif news.first > self._cursor + 1:
+            self._must_load = True
+            self._tree.release_departed(set(), now)
+        self._cursor = news.first - 1 + news.entries
+        for gateway, batch in news.changes:
+            for change in _decode_changes(batch):
+                self._tree.apply(gateway.decode(), change, now)
+        self._tree.release_departed({gateway.decode() for gateway, _ in news.loads}, now)
+        self._ledger.set_others([_decode_load(load) for _, load in news.loads])
+        return news
+
+    async def _keep(self, is_keeper: bool) -> None:
+        """As the keeper, save what changed. A new keeper's copy replaces the saved one."""
+        tree = self._tree
+        if not is_keeper or self._must_load:
+            tree.changed = None
+            return
+        afresh = tree.changed is None
+        if tree.changed is None:
+            tree.changed = {node.name: node for node in snapshot.all_nodes(tree)}
+        elif time.monotonic() < self._save_due:
+            return
+        fields, offset = {snapshot.WORKERS: snapshot.save_workers(tree)}, _clock_offset()
+        for name in list(islice(tree.changed, NODES_AT_ONCE)):
+            node = tree.changed.pop(name)
+            fields[name] = snapshot.save_node(node, offset) if node else b""
+        if not tree.changed:
+            self._saved_positions.append(self._cursor)
+            self._save_due = time.monotonic() + SAVE_INTERVAL
+        oldest, newest = self._saved_positions[0], self._saved_positions[-1]
+        await self._patiently(self._store.save(self._name, fields, newest, oldest, afresh))
+
+    def _lose(self, error: Exception) -> None:
+        if self.connected is not False:
+            cause = str(error) or "it did not answer in time"
+            log.warning("Redis is unavailable, so routing uses the local tree alone: %s", cause)
+        self.connected = False
+        # Changes were lost, releases among them. Under a new name, the old name's claims lapse.
+        self._name = secrets.token_hex(6)
+        self._tree.outbox.clear()
+        self._tree.changed = None
+        self._tree.release_departed(set(), time.monotonic())
+        self._ledger.set_others([])
+
+
+def _clock_offset() -> float:
+    return time.time() - time.monotonic()

@@ -1,0 +1,264 @@
+"""The radix tree of which worker holds which prefix.
+
+It forgets as an engine does. A worker's holdings are bounded by its cache size, output tokens
+included. The prefix released longest ago goes first, tail first, and blocks in use stay.
+Sizes and depths are counted in blocks.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Self
+
+from router.tokenizer.blocks import HASH_BYTES, cut_blocks
+from router.tokenizer.trie import Run
+
+
+@dataclass(slots=True)
+class Hold:
+    """One worker's copy of one node."""
+
+    used: float
+    claims: int = 0
+    below: int = 0
+    """How many of the node's children the worker holds too."""
+    output: int = 0
+    """Blocks generated after this node. They take up room, but their hashes are unknown."""
+
+
+@dataclass(eq=False, slots=True)
+class Shelf:
+    """One worker's cache, as the tree believes it to be."""
+
+    name: str
+    capacity: int
+    generation: str = ""
+    size: int = 0
+    claimed: int = 0
+    """The part of `size` that running requests use."""
+    released: OrderedDict[Node, None] = field(default_factory=OrderedDict)
+    """Where prefixes end, oldest first. A node above them goes after its last held child."""
+
+
+class Node(Run):
+    __slots__ = ("holders",)
+
+    def __init__(self, parent: Self | None = None, hashes: bytes = b"") -> None:
+        super().__init__(parent, hashes)
+        self.holders: dict[Shelf, Hold] = {}
+
+    @property
+    def name(self) -> bytes:
+        """The last hash, which splits and merges leave alone."""
+        return self.hashes[-HASH_BYTES:]
+
+    def split(self, depth: int) -> Self:
+        upper = super().split(depth)
+        upper.holders = {
+            shelf: Hold(hold.used, hold.claims, below=1) for shelf, hold in self.holders.items()
+        }
+        return upper
+
+
+@dataclass(slots=True)
+class Claim:
+    """A running request's use of a prefix."""
+
+    shelf: Shelf
+    node: Node
+    reserved: int
+    """Room set aside for the output."""
+    known: int = 0
+    """How much of the prefix the worker held before."""
+    idle: list[tuple[int, float]] = field(default_factory=list)
+    """The end and last use of each held node that nobody was using, deepest first."""
+
+
+class PrefixTree:
+    def __init__(self, default_capacity: int) -> None:
+        self.root = Node()
+        self.shelves: dict[str, Shelf] = {}
+        self.default_capacity = default_capacity
+        self.changed: dict[bytes, Node | None] | None = None
+        """While a dict: the nodes to save, by name, with None for those that are gone."""
+
+    def shelf(self, name: str) -> Shelf:
+        if name not in self.shelves:
+            self.shelves[name] = Shelf(name, self.default_capacity)
+        return self.shelves[name]
+
+    def describe(self, shelf: Shelf, capacity: int, generation: str) -> None:
+        """Record a worker's cache size. A new `generation` means that the cache was emptied."""
+        if shelf.generation and generation != shelf.generation:
+            self._evict(shelf, shelf.size)
+        shelf.capacity, shelf.generation = capacity, generation
+        self.trim(shelf)
+
+    def match(self, hashes: bytes) -> dict[Shelf, int]:
+        """How many leading blocks each worker holds. Those that hold none are left out."""
+        node, depth = self.root.follow(hashes)
+        hits = dict.fromkeys(node.holders, depth)
+        for upper in node.parent.lineage():
+            if len(upper.holders) > len(hits):
+                hits = dict.fromkeys(upper.holders, upper.end) | hits
+        return hits
+
+    def claim(self, shelf: Shelf, hashes: bytes, reserve: int, now: float) -> Claim:
+        """Record that a worker is about to run a prompt and generate `reserve` blocks."""
+        claim = self._claim(shelf, hashes, reserve, now)
+        self.trim(shelf)
+        return claim
+
+    def release(self, claim: Claim, output: int | None, now: float) -> None:
+        """End a claim. With `output` None the prompt never ran, so what it added is dropped."""
+        self._release(claim, output, now)
+        self.trim(claim.shelf)
+
+    def store(self, shelf: Shelf, hashes: bytes, output: int, used: float) -> None:
+        """Record a prefix that a worker holds and is not using. `trim` afterwards."""
+        self._release(self._claim(shelf, hashes, 0, used), output, used)
+
+    def expire(self, shelf: Shelf, before: float) -> None:
+        """Forget what a worker has not used since `before`."""
+        self._evict(shelf, shelf.size, before)
+
+    def correct(self, shelf: Shelf, before: float, now: float) -> None:
+        """`expire`, on evidence that only this gateway has seen."""
+        self.expire(shelf, before)
+
+    def trim(self, shelf: Shelf) -> None:
+        if shelf.size > shelf.capacity:
+            self._evict(shelf, shelf.size - shelf.capacity)
+
+    def _claim(self, shelf: Shelf, hashes: bytes, reserve: int, now: float) -> Claim:
+        claim = Claim(shelf, self._grow(cut_blocks(hashes, 0, shelf.capacity)), reserve)
+        child_is_new = False
+        for node in claim.node.lineage():
+            hold = node.holders.get(shelf)
+            is_new = hold is None
+            if hold is None:
+                hold = node.holders[shelf] = Hold(now)
+                shelf.size += node.end - node.start
+                self._note(node)
+            else:
+                claim.known = claim.known or node.end
+                if not hold.claims:
+                    claim.idle.append((node.end, hold.used))
+            if hold.output and node is not claim.node:
+                # The prompt goes on from an earlier one: that one's answer is now part of it.
+                shelf.size -= hold.output
+                hold.output = 0
+            if not hold.claims:
+                shelf.claimed += node.end - node.start
+            hold.claims += 1
+            hold.below += child_is_new
+            child_is_new = is_new
+        shelf.size += reserve
+        shelf.claimed += reserve
+        return claim
+
+    def _release(self, claim: Claim, output: int | None, now: float) -> None:
+        shelf, node = claim.shelf, claim.node
+        shelf.size -= claim.reserved
+        shelf.claimed -= claim.reserved
+        for upper in node.lineage():
+            hold = upper.holders[shelf]
+            hold.claims -= 1
+            if not hold.claims:
+                shelf.claimed -= upper.end - upper.start
+            if output is not None:
+                hold.used = max(hold.used, now)
+                shelf.released.pop(upper, None)
+        if output is None:
+            node = self._retract(shelf, node, claim.known)
+        elif node.end:
+            node.holders[shelf].output += output
+            shelf.size += output
+        if node.end:
+            shelf.released[node] = None
+            self._note(node)
+            self._compress(node)
+
+    def _retract(self, shelf: Shelf, node: Node, depth: int) -> Node:
+        """Drop a path back to `depth`, as far as no other request has come to rely on it."""
+        while node.end > depth:
+            hold = node.holders[shelf]
+            if hold.claims or hold.below or node in shelf.released:
+                break
+            if node.start < depth:
+                self._split(node, depth)
+            node = self._drop(shelf, node)
+        return node
+
+    def _grow(self, hashes: bytes) -> Node:
+        """The node that ends where `hashes` does."""
+        node, depth = self.root.follow(hashes)
+        if depth < node.end:
+            node = self._split(node, depth)
+        rest = hashes[depth * HASH_BYTES :]
+        return Node(node, rest) if rest else node
+
+    def _evict(self, shelf: Shelf, blocks: int, before: float = float("inf")) -> None:
+        goal = shelf.size - blocks
+        while shelf.size > goal and shelf.released:
+            node = next(iter(shelf.released))
+            hold = node.holders[shelf]
+            if hold.used > before and not (hold.claims or hold.below):
+                return
+            spent = min(hold.output, shelf.size - goal)
+            hold.output -= spent
+            shelf.size -= spent
+            if shelf.size == goal:
+                return
+            if hold.claims or hold.below:
+                del shelf.released[node]  # Its release or its last child's eviction restores it.
+                continue
+            if shelf.size - goal < node.end - node.start:
+                self._split(node, node.end - (shelf.size - goal))
+            self._next_to_go(shelf, self._drop(shelf, node))
+
+    def _next_to_go(self, shelf: Shelf, node: Node) -> None:
+        if node.end and not node.holders[shelf].below and node not in shelf.released:
+            shelf.released[node] = None
+            shelf.released.move_to_end(node, last=False)
+
+    def _drop(self, shelf: Shelf, node: Node) -> Node:
+        """Take one of a worker's leaves from it, and return the node above."""
+        shelf.size -= node.end - node.start + node.holders.pop(shelf).output
+        shelf.released.pop(node, None)
+        if node.parent.end:
+            node.parent.holders[shelf].below -= 1
+        if not node.holders:
+            node.detach()
+        self._note(node, gone=not node.holders)
+        return node.parent
+
+    def _split(self, node: Node, depth: int) -> Node:
+        upper = node.split(depth)
+        self._note(upper)
+        self._note(node)
+        return upper
+
+    def _compress(self, node: Node) -> None:
+        # Without this a long conversation would be one node a turn, and every match would pay.
+        while (upper := node.parent).end:
+            if len(upper.children) > 1 or not _held_alike(upper, node):
+                node = upper
+                continue
+            for shelf in upper.holders:
+                shelf.released.pop(upper, None)
+            node.absorb_parent()
+            self._note(upper, gone=True)
+            self._note(node)
+
+    def _note(self, node: Node, gone: bool = False) -> None:
+        if self.changed is not None:
+            self.changed[node.name] = None if gone else node
+
+
+def _held_alike(upper: Node, lower: Node) -> bool:
+    return len(upper.holders) == len(lower.holders) and all(
+        hold.claims == lower.holders[shelf].claims and not hold.output
+        for shelf, hold in upper.holders.items()
+    )

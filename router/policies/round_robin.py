@@ -1,0 +1,13 @@
+"""Each worker in turn."""
+
+from router.policies.base import Hits, Policy
+from router.scheduling.job import Job
+from router.scheduling.ledger import Target
+
+
+class RoundRobin(Policy):
+    _turn = -1
+
+    def choose(self, job: Job, hits: Hits) -> Target:
+        self._turn += 1
+        return list(hits)[self._turn % len(hits)]

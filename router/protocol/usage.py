@@ -1,0 +1,31 @@
+"""The fields that prefixgate adds to `usage`."""
+
+from typing import Any
+
+from router.protocol.request import Fields
+
+
+def whole_number(value: Any) -> int | None:
+    return value if type(value) is int and value >= 0 else None
+
+
+def reported_cached(usage: Fields) -> int | None:
+    """The worker's own count. Zero is a count; null or nothing is not."""
+    details = usage.get("prompt_tokens_details")
+    return whole_number(details.get("cached_tokens")) if isinstance(details, dict) else None
+
+
+def add_cached(usage: Fields, estimated_share: float) -> None:
+    """Add `prefix_cached_tokens`. The standard field never gets an estimate."""
+    prompt = whole_number(usage.get("prompt_tokens")) or 0
+    cached = reported_cached(usage)
+    if cached is None:
+        cached = round(prompt * estimated_share)
+        usage["prefix_cached_tokens_estimated"] = True
+    usage["prefix_cached_tokens"] = min(cached, prompt)
+
+
+def estimated_usage(prompt: int, completion: int) -> Fields:
+    """Usage for a worker that reports none."""
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion}
+    return counts | {"total_tokens": prompt + completion, "usage_estimated": True}

@@ -1,0 +1,56 @@
+"""One request's state, from its arrival to its record."""
+
+import time
+from dataclasses import dataclass, field
+
+from starlette.types import Send
+
+from router.protocol.asgi import Header
+from router.protocol.request import Fields
+from router.protocol.usage import add_cached, estimated_usage, reported_cached, whole_number
+from router.scheduling.job import Counts, Job, Placement
+
+
+@dataclass(slots=True)
+class Exchange:
+    path: str
+    request_id: str
+    send: Send
+    arrived: float
+    trace_headers: dict[str, str] = field(default_factory=dict)
+    body: bytes = b""
+    """What goes to the worker."""
+    model: str = ""
+    """The served model's name: never a client's own text."""
+    wants_usage: bool = False
+    choices: int = 1
+    job: Job | None = None
+    placement: Placement | None = None
+    """The latest attempt's."""
+    counts: Counts | None = None
+    responding: bool = False
+    """Bytes have gone to the client, so there can be no retry."""
+    outcome: str = "ok"
+
+    def headers(self) -> list[Header]:
+        headers = [(b"x-request-id", self.request_id.encode())]
+        if self.placement:
+            headers.append((b"x-prefixgate-worker", self.placement.target.name.encode()))
+        return headers
+
+    def annotate(self, usage: Fields | None, output_estimate: int) -> Fields:
+        """Take the worker's counts from its `usage`, and add the gateway's fields."""
+        assert self.job is not None and self.placement is not None
+        prompt, placement = self.job.prompt, self.placement
+        usage = usage or estimated_usage(prompt.tokens, output_estimate)
+        self.counts = Counts(
+            whole_number(usage.get("prompt_tokens")) or 0,
+            reported_cached(usage),
+            whole_number(usage.get("completion_tokens")) or 0,
+        )
+        add_cached(usage, placement.predicted / max(prompt.tokens, 1))
+        if isinstance(waited := usage.get("queue_time"), int | float):
+            usage["queue_time"] = round(waited + placement.started - self.job.arrived, 6)
+        if placement.first_token is not None:
+            usage.setdefault("decoding_time", round(time.monotonic() - placement.first_token, 6))
+        return usage

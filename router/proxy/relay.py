@@ -1,0 +1,188 @@
+"""One attempt: sends a request to a worker and passes its answer to the client."""
+
+import asyncio
+from dataclasses import dataclass
+
+import aiohttp
+import msgspec
+
+from router.fleet.fleet import Worker
+from router.protocol.asgi import EVENT_STREAM, ClientLeft, Header, respond
+from router.protocol.errors import ApiError
+from router.protocol.request import Fields, with_fields
+from router.protocol.sse import encode_event
+from router.proxy.exchange import Exchange
+from router.proxy.stream import CompletionStream
+from router.scheduling.scheduler import Scheduler
+from router.settings import Timeouts
+
+LONGEST_EVENT = 64 * 2**20
+BUSY = (429, 503)
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    body: bytes
+    headers: list[Header]
+
+
+class WorkerFailed(Exception):
+    """An attempt failed at the worker. `reply` is the worker's own error, if it gave one."""
+
+    def __init__(self, cause: str, status: int = 502, reply: Reply | None = None) -> None:
+        super().__init__(cause)
+        self.status = status
+        self.reply = reply
+
+    def as_error(self) -> ApiError:
+        return ApiError(self.status, f"The worker failed: {self}.", code="worker_failed")
+
+
+class Unreachable(WorkerFailed):
+    pass
+
+
+class Dropped(WorkerFailed):
+    """The connection closed before any answer: perhaps it was just idle for too long."""
+
+
+class _Answer(msgspec.Struct):
+    usage: Fields | None = None
+    choices: msgspec.Raw = msgspec.Raw()
+
+
+_decode_answer = msgspec.json.Decoder(_Answer).decode
+
+
+def open_session(timeouts: Timeouts) -> aiohttp.ClientSession:
+    # Engines close idle connections after five seconds, so ours must go sooner.
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+        timeout=aiohttp.ClientTimeout(sock_connect=timeouts.connect),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+    )
+
+
+class Relay:
+    def __init__(
+        self, session: aiohttp.ClientSession, scheduler: Scheduler, timeouts: Timeouts
+    ) -> None:
+        self._session = session
+        self._scheduler = scheduler
+        self._timeouts = timeouts
+
+    async def attempt(self, exchange: Exchange, worker: Worker) -> None:
+        """Raises `WorkerFailed`; `exchange.responding` then says whether a retry is possible."""
+        headers = {
+            "Content-Type": "application/json",
+            "X-Request-Id": exchange.request_id,
+            **exchange.trace_headers,
+            **worker.headers,
+        }
+        response = None
+        try:
+            async with asyncio.timeout(self._timeouts.first_byte) as patience:
+                response = await self._session.post(
+                    worker.url(exchange.path),
+                    data=exchange.body,
+                    headers=headers,
+                    allow_redirects=False,
+                )
+                if response.status == 200 and response.content_type == "text/event-stream":
+                    return await self._stream(exchange, response, patience)
+                reply = Reply(response.status, await response.read(), _passed_on(response))
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise Unreachable("it cannot be reached") from error
+        except TimeoutError as error:
+            raise WorkerFailed("it went silent", 504) from error
+        except aiohttp.ClientError as error:
+            raise (WorkerFailed if response else Dropped)("it closed the connection") from error
+        finally:
+            if response is not None:
+                response.close()  # Drops an unfinished connection, which cancels the request.
+        return await self._whole(exchange, reply)
+
+    async def _whole(self, exchange: Exchange, reply: Reply) -> None:
+        if reply.status >= 500 or reply.status in BUSY:
+            raise WorkerFailed(f"it answered {reply.status}", reply.status, reply)
+        if reply.status == 200:
+            try:
+                answer = _decode_answer(reply.body)
+            except (ValueError, RecursionError) as error:
+                raise WorkerFailed("its answer was not a JSON object") from error
+            usage = exchange.annotate(answer.usage, len(answer.choices) // 4)
+            reply.body = with_fields(reply.body, {"usage": usage})
+        else:
+            exchange.outcome = "rejected"
+        await send_reply(exchange, reply)
+
+    async def _stream(
+        self, exchange: Exchange, response: aiohttp.ClientResponse, patience: asyncio.Timeout
+    ) -> None:
+        stream = CompletionStream(exchange.annotate, exchange.wants_usage, exchange.choices)
+        read, send, clock = response.content.readany, exchange.send, asyncio.get_running_loop().time
+        idle, renew_at = self._timeouts.idle, 0.0
+        while not stream.closed and (data := await read()):
+            events = stream.feed(data)
+            if not events and stream.framer.buffered > LONGEST_EVENT:
+                raise WorkerFailed("it sent an endless event")
+            if not exchange.responding:
+                # Until there is output nothing is sent, so another worker can still take over.
+                if not stream.events and not stream.closed:
+                    continue
+                await self._begin(exchange, stream)
+            if (now := clock()) > renew_at:  # A new timer for every chunk would be costly.
+                renew_at = now + idle / 8
+                patience.reschedule(renew_at + idle)
+            if stream.closed:
+                # Reading to the end lets the connection be used again.
+                await _drain(response)
+                break
+            if events:
+                try:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                except asyncio.CancelledError:
+                    if patience.expired():
+                        raise ClientLeft from None  # It stopped reading: the worker is blameless.
+                    raise
+        else:
+            if not stream.complete:
+                raise WorkerFailed("its stream ended early")
+            events = stream.close()
+        if stream.failed:
+            exchange.outcome = "error"
+        await send({"type": "http.response.body", "body": events})
+
+    async def _begin(self, exchange: Exchange, stream: CompletionStream) -> None:
+        assert exchange.job is not None
+        if not stream.failed:
+            self._scheduler.first_token(exchange.job)
+        exchange.responding = True
+        headers = EVENT_STREAM + exchange.headers()
+        await exchange.send({"type": "http.response.start", "status": 200, "headers": headers})
+
+
+async def send_reply(exchange: Exchange, reply: Reply) -> None:
+    exchange.responding = True
+    await respond(exchange.send, reply.status, reply.body, reply.headers + exchange.headers())
+
+
+async def end_in_error(exchange: Exchange, error: ApiError) -> None:
+    """End a stream with the event that makes OpenAI's clients raise."""
+    await exchange.send({"type": "http.response.body", "body": encode_event(error.payload())})
+
+
+async def _drain(response: aiohttp.ClientResponse) -> None:
+    if not response.content.is_eof():
+        try:
+            async with asyncio.timeout(0.05):
+                await response.content.read()
+        except (TimeoutError, aiohttp.ClientError):
+            pass  # The answer is whole; only the connection is lost.
+
+
+def _passed_on(response: aiohttp.ClientResponse) -> list[Header]:
+    wanted = (b"content-type", b"retry-after")
+    return [(name.lower(), value) for name, value in response.raw_headers if name.lower() in wanted]

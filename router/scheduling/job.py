@@ -1,0 +1,51 @@
+"""A request, as scheduling sees it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from router.index.tree import Claim
+from router.scheduling.ledger import Target
+from router.tokenizer.prompt import Prompt
+
+
+@dataclass(slots=True)
+class Placement:
+    target: Target
+    claim: Claim
+    started: float
+    predicted: int
+    """The tokens that the chosen worker should have cached."""
+    best: int
+    """The most that any worker had."""
+    prefill: int
+    """What this request still adds to its worker's prefill load."""
+    first_token: float | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    prompt: Prompt
+    targets: Sequence[Target]
+    """The workers that could serve it."""
+    on_start: Callable[["Job"], None]
+    arrived: float
+    max_tokens: int | None = None
+    reads_cache: bool = True
+    """False where the request makes engines skip their cache, so that a miss proves nothing."""
+    tried: list[Target] = field(default_factory=list)
+    placement: Placement | None = None
+
+    def candidates(self) -> Sequence[Target]:
+        """Its targets, without those that have failed it unless no other is left."""
+        if not self.tried:
+            return self.targets
+        return [target for target in self.targets if target not in self.tried] or self.targets
+
+
+class Counts(NamedTuple):
+    """What a worker reported of a request that it ran."""
+
+    prompt: int
+    cached: int | None
+    output: int
