@@ -1,0 +1,138 @@
+"""Resuming the encoding of a prompt from the longest prefix that has been seen.
+
+A prompt's bytes are divided into pages, and each page's key digests the key before it:
+
+    |---- page ----|---- page ----|-- tip --|..|
+                 ^ cut          ^ cut     ^ cut
+
+A checkpoint holds the encoding up to the last safe cut in its page, but only the part that the
+page before it lacks, so a conversation is stored once however many turns it has. The last,
+partial page gets a checkpoint too, the tip, from which the next turn carries on. A cut depends
+only on the bytes that its key digests, so checkpoints made by different requests fit together.
+"""
+
+import secrets
+from collections import OrderedDict
+from collections.abc import Callable
+from hashlib import blake2b
+from threading import Lock
+from typing import NamedTuple
+
+from xxhash import xxh3_128_digest
+
+from router.tokenizer.encoders import Encoder
+
+PAGE_BYTES = 2048
+TIP_STEP = 64
+"""Tips end at multiples of this, so that a few probes find one."""
+_ENTRY_BYTES = 420
+"""Python's own cost of one entry: its key, its objects and its slot in the table."""
+
+Fold = Callable[[bytes, bytes], tuple[bytes, bytes]]
+"""From what was carried over and more packed tokens, to what is carried on and more output."""
+
+
+class Checkpoint(NamedTuple):
+    cut: int
+    token_bytes: int
+    carry: bytes
+    output: bytes
+
+    @property
+    def size(self) -> int:
+        return _ENTRY_BYTES + len(self.carry) + len(self.output)
+
+
+class CheckpointCache:
+    """Least recently used checkpoints, bounded in bytes. Threads may share it."""
+
+    def __init__(self, limit: int) -> None:
+        self.size = 0
+        self.seed = secrets.randbits(64)
+        self._limit = limit
+        self._entries: OrderedDict[bytes, Checkpoint] = OrderedDict()
+        self._lock = Lock()
+        self.get = self._entries.get
+
+    def keep(self, path: list[tuple[bytes, Checkpoint]]) -> None:
+        """Store or refresh one prompt's checkpoints, so that its end is forgotten first."""
+        entries = self._entries
+        with self._lock:
+            for key, checkpoint in reversed(path):
+                if key in entries:
+                    entries.move_to_end(key)
+                else:
+                    entries[key] = checkpoint
+                    self.size += checkpoint.size
+            while self.size > self._limit:
+                self.size -= entries.popitem(last=False)[1].size
+
+
+class Encoding:
+    """One prompt's way through the cache. Making it finds what is known; `finish` does the rest."""
+
+    def __init__(
+        self,
+        cache: CheckpointCache,
+        namespace: tuple[str, ...],
+        encoder: Encoder,
+        data: bytes,
+        fold: Fold,
+        carry: bytes = b"",
+    ) -> None:
+        self._cache, self._encoder, self._data, self._fold = cache, encoder, data, fold
+        # Every key starts with this, so not even a clash of the fast digest crosses namespaces.
+        self._scope = blake2b(ascii((encoder.name, namespace)).encode(), digest_size=16).digest()
+        self._pages: list[tuple[bytes, Checkpoint]] = []
+        self._start = self._at = Checkpoint(0, len(encoder.head), *fold(carry, encoder.head))
+        self._key = b""
+        self._offset = 0
+        self._unpaged = b""  # Output since the last whole page.
+        self._skip_pages()
+        self._skip_tip()
+        self.is_small = len(data) - self._at.cut <= encoder.inline_bytes
+
+    def finish(self) -> tuple[int, bytes]:
+        """The size of the whole prompt's packed tokens, and all the fold's output."""
+        size = len(self._data)
+        while (end := self._offset + PAGE_BYTES) <= size:
+            self._pages.append(self._checkpoint(end))
+            self._key, self._offset, self._unpaged = self._pages[-1][0], end, b""
+        tip_end = size - size % TIP_STEP
+        path = [*self._pages, self._checkpoint(tip_end)] if tip_end > self._offset else self._pages
+        self._cache.keep(path)
+        self._encode_to(size, self._encoder.tail)
+        paged = [checkpoint.output for _, checkpoint in self._pages]
+        return self._at.token_bytes, b"".join([self._start.output, *paged, self._unpaged])
+
+    def _key_to(self, end: int) -> bytes:
+        page = self._data[self._offset : end]
+        return self._scope + xxh3_128_digest(self._key + page, self._cache.seed)
+
+    def _skip_pages(self) -> None:
+        for end in range(PAGE_BYTES, len(self._data) + 1, PAGE_BYTES):
+            key = self._key_to(end)
+            if (checkpoint := self._cache.get(key)) is None:
+                return
+            self._pages.append((key, checkpoint))
+            self._key, self._offset, self._at = key, end, checkpoint
+
+    def _skip_tip(self) -> None:
+        furthest = min(len(self._data), self._offset + PAGE_BYTES - 1)
+        for end in range(furthest - furthest % TIP_STEP, self._offset, -TIP_STEP):
+            if checkpoint := self._cache.get(self._key_to(end)):
+                self._at, self._unpaged = checkpoint, checkpoint.output
+                return
+
+    def _checkpoint(self, end: int) -> tuple[bytes, Checkpoint]:
+        cut = self._encoder.last_cut(self._data[self._offset : end])
+        if cut is not None and self._offset + cut > self._at.cut:
+            self._encode_to(self._offset + cut)
+        at = self._at
+        return self._key_to(end), Checkpoint(at.cut, at.token_bytes, at.carry, self._unpaged)
+
+    def _encode_to(self, cut: int, then: bytes = b"") -> None:
+        at = self._at
+        tokens = self._encoder.encode(self._data[at.cut : cut], at.cut == 0, self.is_small) + then
+        self._at = Checkpoint(cut, at.token_bytes + len(tokens), *self._fold(at.carry, tokens))
+        self._unpaged += self._at.output

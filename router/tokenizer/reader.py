@@ -1,0 +1,112 @@
+"""From a request's fields to the block hashes that the gateway routes by."""
+
+import asyncio
+import logging
+from typing import Any, NamedTuple
+
+from router.protocol.errors import ApiError
+from router.protocol.request import Fields
+from router.tokenizer.blocks import HASH_BYTES, TOKEN_BYTES, BlockHasher, cut_blocks, pack_tokens
+from router.tokenizer.canonical import canonical_chat, canonical_value
+from router.tokenizer.checkpoints import CheckpointCache, Encoding
+from router.tokenizer.dialect import VLLM, Dialect
+from router.tokenizer.encoders import Encoder, RawEncoder
+from router.tokenizer.model import ModelTokenizer, adds_special_tokens, utf8
+from router.tokenizer.prompt import Prompt
+
+log = logging.getLogger(__name__)
+
+_INLINE_MESSAGES = 2000
+"""Rendering more than this would hold the event loop for milliseconds."""
+
+
+class _Source(NamedTuple):
+    """A prompt's bytes, and how to read them."""
+
+    data: bytes
+    encoder: Encoder = RawEncoder()
+    exact: bool = False
+
+
+class PromptReader:
+    def __init__(
+        self,
+        tokenizer: ModelTokenizer | None,
+        hasher: BlockHasher,
+        cache_bytes: int,
+        dialect: Dialect = VLLM,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.cache = CheckpointCache(cache_bytes)
+        self._hasher = hasher
+        self._dialect = dialect
+
+    async def read(self, fields: Fields, chat: bool, namespace: tuple[str, ...]) -> Prompt:
+        """Never refuses a body: whether it is valid is for the worker to say."""
+        messages = fields.get("messages")
+        if isinstance(messages, list) and len(messages) > _INLINE_MESSAGES:
+            data, encoder, exact = await asyncio.to_thread(self._source, fields, chat)
+        else:
+            data, encoder, exact = self._source(fields, chat)
+        root = self._hasher.root(*namespace)
+        encoding = Encoding(self.cache, namespace, encoder, data, self._hash_blocks, root)
+        size, hashes = (
+            encoding.finish() if encoding.is_small else await asyncio.to_thread(encoding.finish)
+        )
+        return self._truncated(Prompt(size // TOKEN_BYTES, hashes, exact), fields)
+
+    def _source(self, fields: Fields, chat: bool) -> _Source:
+        try:
+            return self._chat(fields) if chat else self._completion(fields)
+        except (ApiError, UnicodeEncodeError, RecursionError):
+            return _Source(b"")  # Not even text: broken Unicode, or nesting without end.
+
+    def _chat(self, fields: Fields) -> _Source:
+        if "input_ids" not in self._dialect.ignored_fields and fields.get("input_ids"):
+            return _token_ids(fields["input_ids"])
+        if self.tokenizer and self.tokenizer.templates:
+            try:
+                text, has_media = self.tokenizer.templates.render(fields, self._dialect)
+            except ApiError as error:
+                # Only the field's name: a template's own message could quote the prompt.
+                log.debug("Routing by text, since `%s` could not be rendered.", error.param)
+            else:
+                encoder = self.tokenizer.encoder(adds_special_tokens(fields, chat=True))
+                return _Source(utf8(text), encoder, exact=not has_media)
+        return _Source(canonical_chat(fields, self._dialect))
+
+    def _completion(self, fields: Fields) -> _Source:
+        prompt = fields.get("prompt")
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+            prompt = prompt[0]
+        if not isinstance(prompt, str):
+            return _token_ids(prompt)
+        if self.tokenizer is None:
+            return _Source(utf8(prompt))
+        encoder = self.tokenizer.encoder(adds_special_tokens(fields, chat=False))
+        return _Source(utf8(prompt), encoder, exact=True)
+
+    def _hash_blocks(self, carry: bytes, tokens: bytes) -> tuple[bytes, bytes]:
+        """Carries the last hash, followed by the tokens that do not yet fill a block."""
+        parent, tokens = carry[:HASH_BYTES], carry[HASH_BYTES:] + tokens
+        hashes = self._hasher.chain(parent, tokens)
+        hashed = len(tokens) - len(tokens) % (self._hasher.block_size * TOKEN_BYTES)
+        return (hashes[-HASH_BYTES:] or parent) + tokens[hashed:], hashes
+
+    def _truncated(self, prompt: Prompt, fields: Fields) -> Prompt:
+        limit = fields.get("truncate_prompt_tokens")
+        if type(limit) is not int or not 0 < limit < prompt.tokens:
+            return prompt
+        if fields.get("truncation_side") != "right":
+            return Prompt(limit, b"", exact=False)  # The worker drops the start: no prefix is left.
+        hashes = cut_blocks(prompt.hashes, 0, limit // self._hasher.block_size)
+        return Prompt(limit, hashes, prompt.exact)
+
+
+def _token_ids(prompt: Any) -> _Source:
+    try:
+        if isinstance(prompt, list):
+            return _Source(pack_tokens(prompt), exact=True)
+    except (TypeError, OverflowError):
+        pass
+    return _Source(canonical_value(prompt))
