@@ -104,7 +104,7 @@ class Fleet:
             worker.health.probe_failed(str(error) or "its health check timed out")
         else:
             if facts is not known:
-                await asyncio.gather(*map(self.readers.prepare, facts.models or [None]))
+                await self.readers.prepare(facts.models)
             self._adopt(worker, facts)
             before = worker.health.problem
             worker.health.probe_passed(time.monotonic())

@@ -28,14 +28,14 @@ class Readers:
     def get(self, model: Model | None) -> PromptReader:
         return self._loaded.get(self._source(model), self._text)
 
-    async def prepare(self, model: Model | None) -> None:
-        source = self._source(model)
-        if source is None:
+    async def prepare(self, models: list[Model]) -> None:
+        sources = {source for model in (None, *models) if (source := self._source(model))}
+        if not sources:
             log.warning("A worker names no model, so routing hashes text: set --tokenizer")
             return
-        if source not in self._loading:
+        for source in sources - self._loading.keys():
             self._loading[source] = asyncio.create_task(self._load(source))
-        await asyncio.wait([self._loading[source]], timeout=LOAD_PATIENCE)
+        await asyncio.wait([self._loading[source] for source in sources], timeout=LOAD_PATIENCE)
 
     def _source(self, model: Model | None) -> str | None:
         return self._override or (model.tokenizer or model.name if model else None)

@@ -45,7 +45,8 @@ class RedisStore:
         self, gateway: str, fields: dict[bytes, bytes], position: int, trim: int, afresh: bool
     ) -> None:
         """Write `fields`, deleting the empty ones, and drop feed entries before `trim`."""
-        arguments = [gateway, position, trim, int(afresh), *chain.from_iterable(fields.items())]
+        arguments: list[str | int | bytes] = [gateway, position, trim, int(afresh)]
+        arguments += chain.from_iterable(fields.items())
         await self._save([self._state, self._feed, self._tree], arguments)
 
     async def position(self) -> tuple[bytes | None, int]:

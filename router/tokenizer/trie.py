@@ -73,9 +73,10 @@ class Run:
 
     def absorb_parent(self) -> None:
         """Undo a split: take over the blocks of a parent that has no other child."""
-        upper = self.parent
+        upper: Self = self.parent
         self.hashes = upper.hashes + self.hashes
-        self.parent, self.start = upper.parent, upper.start
+        self.start = upper.start
+        self.parent = upper.parent
         self.parent.children[self.key] = self
 
     def detach(self) -> None:

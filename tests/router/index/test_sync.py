@@ -41,7 +41,7 @@ async def test_a_new_gateway_loads_the_tree_from_redis_alone(server, workers):
     server.client.delete("prefixgate:v1:{default}:feed")
     async with gateway(*workers, redis=server.settings) as second:
         assert await homes(second, "ab", "More.") == expected
-    assert not any(b"planted" in server.client.dump(key) for key in server.client.keys())
+    assert not any(b"planted" in server.client.dump(key) for key in server.client.scan_iter())
 
 
 async def test_running_gateways_share_prefixes_and_load(server, workers):
