@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Self
+from typing import Self, cast
 
 from router.tokenizer.blocks import HASH_BYTES, cut_blocks, hash_at
 
@@ -16,11 +16,13 @@ class Run:
     """
 
     __slots__ = ("children", "end", "hashes", "parent", "start")
+    parent: Self
+    children: dict[bytes, Self]
 
     def __init__(self, parent: Self | None = None, hashes: bytes = b"") -> None:
         """A new leaf under `parent`, or a root, which holds no blocks and is its own parent."""
-        self.parent: Self = parent or self
-        self.children: dict[bytes, Self] = {}
+        self.parent = parent or self
+        self.children = {}
         self.hashes = hashes
         self.start: int = parent.end if parent else 0
         self.end: int = self.start + len(hashes) // HASH_BYTES
@@ -75,8 +77,7 @@ class Run:
         """Undo a split: take over the blocks of a parent that has no other child."""
         upper: Self = self.parent
         self.hashes = upper.hashes + self.hashes
-        self.start = upper.start
-        self.parent = upper.parent
+        self.parent, self.start = cast(Self, upper.parent), upper.start
         self.parent.children[self.key] = self
 
     def detach(self) -> None:
