@@ -1,0 +1,1 @@
+"""Workloads by name: `NAME`, or `NAME:option=value,option=value`."""

@@ -1,0 +1,44 @@
+"""How long a step takes on a worker: the model behind emulation and simulation."""
+
+import math
+
+import msgspec
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Times are in seconds. The defaults describe an 8B model on one H100."""
+
+    step: float = 7e-3
+    context_token: float = 47e-9
+    """Each step, for each token of the decoding sequences."""
+    decode_sequence: float = 0.0
+    """Each step, for each decoding sequence. It matters where compute is scarce, as on a CPU."""
+    prefill_token: float = 27e-6
+    attention: float = 1.05e-9
+    """For each prefill token, times the tokens before it."""
+    cache_tokens: int = 440_000
+    context_tokens: int = 131_072
+    step_tokens: int = 8192
+    max_running: int = 1024
+    video_tokens: int = 4096
+    """What one video costs in the prompt."""
+
+    def faster(self, factor: float) -> "Profile":
+        times = ("step", "context_token", "decode_sequence", "prefill_token", "attention")
+        return msgspec.structs.replace(self, **{t: getattr(self, t) / factor for t in times})
+
+    def prefill_time(self, start: int, end: int) -> float:
+        """What computing tokens `start` to `end` of a prompt adds to a step."""
+        return (end - start) * (self.prefill_token + self.attention * (start + end) / 2)
+
+    def decode_time(self, sequences: int, context: int, steps: int = 1) -> float:
+        """`steps` steps of `sequences` whose lengths sum to `context` at first, and grow."""
+        first = self.step + self.decode_sequence * sequences + self.context_token * context
+        return steps * (first + self.context_token * sequences * (steps - 1) / 2)
+
+    def steps_to_reach(self, sequences: int, context: int, seconds: float) -> int:
+        """The fewest decode steps, one at least, that last `seconds`."""
+        growth = self.context_token * sequences
+        base = self.decode_time(sequences, context) - growth / 2
+        steps = 2 * seconds / (base + math.sqrt(base * base + 2 * growth * seconds))
+        return max(math.ceil(steps), 1)
