@@ -1,0 +1,16 @@
+"""The kinds of value that a workload's options take. The registry converts and checks them."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+Count = Annotated[int, Field(ge=1)]
+Tokens = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Location = Annotated[Path, AfterValidator(Path.expanduser)]  # No shell expands `path=~/data`.
+Order = Literal["grouped", "round-robin", "shuffled"]
+Popularity = Literal["uniform", "zipf"]
+
+MAX_TOKENS = 125_000
+"""The longest prompt by default. It leaves room for an answer in a context of 128k."""
