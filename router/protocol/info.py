@@ -11,6 +11,8 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     cache_tokens: int
     generation: str
     """Changes whenever the cache starts empty: at a restart or a reset."""
+    step_tokens: int | None = None
+    max_running: int | None = None
     running: int = 0
     waiting: int = 0
     waiting_tokens: int = 0
