@@ -1,0 +1,1 @@
+"""Runs as tables, JSON, plots and one HTML page."""

@@ -1,0 +1,31 @@
+"""A report as plain text."""
+
+from benchmark.report import tables
+from benchmark.report.model import Report, Row, rows_by_workload, shared_setup
+
+DETAILED_ROWS = 12
+"""With more rows than this, the terminal gets only the overview."""
+
+
+def to_text(report: Report) -> str:
+    blocks = []
+    for workload, rows in rows_by_workload(report.runs).items():
+        about = ", ".join(filter(None, [report.kind, shared_setup(rows)]))
+        blocks.append(f"{workload} ({about})")
+        blocks += [_aligned(table) for table in _tables(rows) if table and table.body]
+    return "\n\n".join([*blocks, "\n".join([report.goal, *report.notes])])
+
+
+def _tables(rows: list[Row]) -> list[tables.Table | None]:
+    return [
+        tables.overview(rows),
+        tables.hits_by_turn(rows) if len(rows) <= DETAILED_ROWS else None,
+        tables.latencies(rows) if len(rows) == 1 else None,
+    ]
+
+
+def _aligned(table: tables.Table) -> str:
+    cells = [table.head, *table.body]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    lines = ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells]
+    return "\n".join(filter(None, [table.title, *lines]))
