@@ -1,12 +1,15 @@
 """Runs an ASGI app, gateway or worker, as this process's server."""
 
+import contextlib
 import logging
 import math
 import resource
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 import uvicorn
+from starlette.applications import Starlette
+from starlette.types import Receive, Scope, Send
 
 from prefixgate.errors import UserError
 
@@ -14,6 +17,7 @@ log = logging.getLogger(__name__)
 
 BACKLOG = 16384  # The kernel trims this to its own maximum.
 KEEP_ALIVE = 75  # Outlasts a load balancer's usual 60 s, so the balancer is the one to hang up.
+PORT_ATTEMPTS = 100
 OPEN_FILES = 65536  # A relayed request holds two sockets, and the usual soft limit is 1,024.
 
 
@@ -25,23 +29,64 @@ def http_url(host: str, port: int) -> str:
 
 def available_port(host: str, port: int = 0) -> int:
     """Check that `port` can be listened on, before anything slow starts. 0 picks a free one."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        with socket.socket(family) as probe:
+        with socket.socket(_family(host)) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((host, port))
             return int(probe.getsockname()[1])
-    except OSError as error:
+    except (OSError, OverflowError) as error:
         raise UserError(
-            f"cannot listen on {host} port {port}: {error.strerror}. "
+            f"cannot listen on {host} port {port}: {getattr(error, 'strerror', error)}. "
             "Choose another with --host or --port."
         ) from error
 
 
+def available_ports(host: str, count: int) -> range:
+    """Consecutive free ports."""
+    for _ in range(PORT_ATTEMPTS):
+        first = available_port(host)
+        with contextlib.suppress(UserError):
+            for port in (ports := range(first, first + count)):
+                available_port(host, port)
+            return ports
+    raise UserError(f"cannot find {count} consecutive free ports")
+
+
 def serve_app(app: Callable[..., Awaitable[None]], host: str, port: int, shutdown: float) -> None:
     """Serve until SIGINT or SIGTERM, then give open requests `shutdown` seconds to finish."""
-    _raise_open_file_limit()
-    config = uvicorn.Config(
+    raise_open_file_limit()
+    _Server(_config(app, host, port, shutdown)).run()
+
+
+def serve_apps(apps: Sequence[Starlette], host: str, ports: Sequence[int], shutdown: float) -> None:
+    """Like `serve_app`, with a port for each app. They start and stop together."""
+    raise_open_file_limit()
+    sockets = [socket.create_server((host, port), family=_family(host)) for port in ports]
+    by_port = {each.getsockname()[1]: app for each, app in zip(sockets, apps, strict=True)}
+
+    @contextlib.asynccontextmanager
+    async def lifespans(_: Starlette) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            for app in apps:
+                await stack.enter_async_context(app.router.lifespan_context(app))
+            yield
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        is_request = scope["type"] == "http"
+        app = by_port[scope["server"][1]] if is_request else Starlette(lifespan=lifespans)
+        await app(scope, receive, send)
+
+    _Server(_config(dispatch, host, ports[0], shutdown)).run(sockets)
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def _config(
+    app: Callable[..., Awaitable[None]], host: str, port: int, shutdown: float
+) -> uvicorn.Config:
+    return uvicorn.Config(
         app,
         host,
         port,
@@ -59,18 +104,17 @@ def serve_app(app: Callable[..., Awaitable[None]], host: str, port: int, shutdow
         timeout_keep_alive=KEEP_ALIVE,
         timeout_graceful_shutdown=math.ceil(shutdown),
     )
-    _Server(config).run()
 
 
 class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        if self.started:
-            host, port, *_ = self.servers[0].sockets[0].getsockname()
+        for server in self.servers if self.started else []:
+            host, port, *_ = server.sockets[0].getsockname()
             log.info("Listening on %s port %d", host, port)
 
 
-def _raise_open_file_limit() -> None:
+def raise_open_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     if 0 <= soft < wanted:

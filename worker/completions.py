@@ -29,10 +29,11 @@ class Completions:
     chat: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received_at = self.engine.clock()
         try:
             parameters, prompts = await self.reader.read(scope, receive, self.chat)
             hf = self.reader.tokenizer.hf
-            job = Job(self.engine, hf, parameters, prompts)
+            job = Job(self.engine, hf, parameters, prompts, received_at)
             answer = (ChatAnswer if self.chat else TextAnswer)(self.reader.model, hf, parameters)
             reply = _stream if parameters.stream else _send_whole
             with job:

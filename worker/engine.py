@@ -10,9 +10,9 @@ import secrets
 from collections.abc import Callable, Iterable
 
 from router.protocol.errors import ApiError
-from router.tokenizer.blocks import BlockHasher
 from worker.cache import PrefixCache
 from worker.generation import Generation, Sample
+from worker.hashing import PageHasher
 from worker.runner import Runner, Work
 from worker.scheduler import Scheduler, Step
 from worker.settings import WorkerOptions
@@ -39,11 +39,12 @@ class Engine:
         self._ended: list[Generation] = []
         self._arrived = asyncio.Event()
         self._failures = 0
+        self._next_bundle = 0.0
         self.reset_cache()
 
     def reset_cache(self) -> None:
         """Forget every prefix. Pages in use stay, but under the new key no prompt finds them."""
-        self.hasher = BlockHasher(self.scheduler.block_size, secrets.token_bytes(32))
+        self.hasher = PageHasher(self.scheduler.block_size)
         self.cache_generation = secrets.token_hex(8)
         self.cache.clear()
 
@@ -57,6 +58,7 @@ class Engine:
         self.scheduler.add(generation)
         self._active.add(generation)
         self._arrived.set()
+        self.runner.interrupt(generation.received_at)
 
     def cancel(self, generation: Generation) -> None:
         """Stop a generation after the current step. Harmless for one that has ended."""
@@ -106,10 +108,11 @@ class Engine:
             self._fail((work.generation for work in batch), error)
             return
         self._failures = 0
-        for samples in rounds:
-            for generation, sample in zip(yielding, samples, strict=True):
-                if not generation.done:
-                    self._accept(generation, sample)
+        if send := (now := self.clock()) >= self._next_bundle:
+            self._next_bundle = now + self.runner.facts.bundle_seconds
+        for generation, samples in zip(yielding, zip(*rounds, strict=True), strict=True):
+            if not generation.done:
+                self._accept(generation, samples, send)
         self.scheduler.advance(step, len(rounds))
 
     def _batch(self, step: Step) -> list[Work]:
@@ -122,16 +125,17 @@ class Engine:
                 generation.started_at = self.clock()
                 self.prompt_tokens += generation.prompt_tokens
                 self.cached_tokens += start
-            batch.append(Work(generation, start, end))
+            batch.append(Work(generation, start, end, generation in self.scheduler.decoding))
         return batch
 
-    def _accept(self, generation: Generation, sample: Sample) -> None:
+    def _accept(self, generation: Generation, samples: tuple[Sample, ...], send: bool) -> None:
         if generation.first_token_at is None:
             generation.first_token_at = self.clock()
             for follower in generation.followers:
                 self.submit(follower)
-        self.generated_tokens += 1
-        generation.accept(sample)
+        before = len(generation.tokens)
+        generation.accept(samples, send)
+        self.generated_tokens += len(generation.tokens) - before
         if generation.done:
             self.cancel(generation)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
 from router.protocol.errors import ApiError
-from router.tokenizer.blocks import HASH_BYTES, BlockHasher, count_blocks, pack_tokens
+from router.tokenizer.blocks import HASH_BYTES, count_blocks
+from worker.hashing import PageHasher
 from worker.parameters import Parameters
 from worker.sequence import Sequence
 from worker.text import Detokenizer, StopFinder
@@ -24,7 +26,7 @@ class Sample:
 
 @dataclass(slots=True)
 class Delta:
-    """What one token added to choice `index`."""
+    """What was added to choice `index`, up to `sample`. With logprobs, that is one token."""
 
     index: int
     sample: Sample
@@ -35,19 +37,23 @@ class Delta:
 @dataclass(eq=False, slots=True, kw_only=True)
 class Generation(Sequence):
     index: int
-    tokens: list[int]
+    tokens: array[int]
     """The prompt, then everything generated."""
     parameters: Parameters
     stop_tokens: frozenset[int]
     random: Random
     """Its own source, so that a seed gives the same draws whatever else is in the batch."""
-    hasher: BlockHasher
+    hasher: PageHasher
     detokenizer: Detokenizer
     stop_finder: StopFinder
     deliver: Callable[[Delta | ApiError], None]
+    received_at: float
+    """When its request came, before it was tokenized."""
     followers: list[Generation] = field(default_factory=list)
     """Other choices for this prompt. They start once it is cached, so it is computed once."""
 
+    unsent: int = 0
+    """How many of the last tokens are held for a bundle."""
     done: bool = False
     started_at: float | None = None
     first_token_at: float | None = None
@@ -56,21 +62,42 @@ class Generation(Sequence):
     def output_tokens(self) -> int:
         return len(self.tokens) - self.prompt_tokens
 
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_tokens :].tolist()
+
     def hash_new_blocks(self) -> None:
         hashed = count_blocks(self.hashes) * self.hasher.block_size
-        if len(self.tokens) - hashed >= self.hasher.block_size:
-            parent = self.hashes[-HASH_BYTES:] or self.hasher.root(self.parameters.cache_salt)
-            self.hashes += self.hasher.chain(parent, pack_tokens(self.tokens[hashed:]))
+        if len(self.tokens) - hashed < self.hasher.block_size:
+            return
+        new = self.tokens[hashed:].tobytes()
+        if self.hashes:
+            self.hashes += self.hasher.chain(self.hashes[-HASH_BYTES:], new)
+        else:
+            self.hashes = self.hasher.of_prompt(new, self.parameters.cache_salt)
 
-    def accept(self, sample: Sample) -> None:
-        self.tokens.append(sample.token)
+    def accept(self, samples: tuple[Sample, ...], send: bool) -> None:
+        """Take tokens until one ends the generation. Unless `send`, they may be held back."""
+        one_by_one = self.parameters.stop or self.parameters.alternatives is not None
+        for sample in samples:
+            self.tokens.append(sample.token)
+            self.unsent += 1
+            if one_by_one or sample.token in self.stop_tokens:
+                self._send(sample)
+                if self.done:
+                    break
+        if self.unsent and (send or self.output_tokens in (1, self.max_tokens)):
+            self._send(samples[-1])
         self.hash_new_blocks()
-        stopped = sample.token in self.stop_tokens
+
+    def _send(self, newest: Sample) -> None:
+        tokens, self.unsent = self.tokens[-self.unsent :].tolist(), 0
+        stopped = newest.token in self.stop_tokens
         last = stopped or self.output_tokens >= self.max_tokens
-        text = self.detokenizer.feed([] if stopped else [sample.token], last)
+        text = self.detokenizer.feed(tokens[:-1] if stopped else tokens, last)
         if self.output_tokens > self.parameters.min_tokens:
             text, found = self.stop_finder.feed(text, last)
             stopped |= found
         self.done = stopped or last
         reason = "stop" if stopped else "length" if last else None
-        self.deliver(Delta(self.index, sample, text, reason))
+        self.deliver(Delta(self.index, newest, text, reason))

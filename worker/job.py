@@ -1,8 +1,12 @@
 """One request's generations, from the checks on its prompts to its usage."""
 
 import asyncio
+from array import array
+from collections.abc import Sequence
 from random import Random
 from typing import Any
+
+import numpy as np
 
 from router.protocol.errors import ApiError, prompt_too_long
 from worker.engine import Engine
@@ -17,11 +21,17 @@ class Job:
     """Runs while it is entered. Leaving, for whatever reason, stops what is still going."""
 
     def __init__(
-        self, engine: Engine, hf: Any, parameters: Parameters, prompts: list[list[int]]
+        self,
+        engine: Engine,
+        hf: Any,
+        parameters: Parameters,
+        prompts: list[Sequence[int]],
+        received_at: float,
     ) -> None:
         self.parameters = parameters
         self._engine = engine
         self._hf = hf
+        self._received_at = received_at
         self._arrived_at = engine.clock()
         self._deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
         self._check_tokens(prompts)
@@ -64,12 +74,12 @@ class Job:
             "decoding_time": round(self._engine.clock() - first_token, 6),
         }
 
-    def _check_tokens(self, prompts: list[list[int]]) -> None:
+    def _check_tokens(self, prompts: list[Sequence[int]]) -> None:
         if not all(prompts):
             raise invalid("prompt", "it is empty")
         vocabulary = self._engine.runner.facts.vocabulary
         highest = {
-            "prompt": max(map(max, prompts)),
+            "prompt": max(int(np.max(prompt)) for prompt in prompts),
             "logit_bias": max(self.parameters.logit_bias, default=0),
             "stop_token_ids": max(self.parameters.stop_token_ids, default=0),
         }
@@ -77,7 +87,7 @@ class Job:
             if token >= vocabulary:
                 raise invalid(name, f"token {token} is outside the vocabulary of {vocabulary}")
 
-    def _max_tokens(self, prompt: list[int]) -> int:
+    def _max_tokens(self, prompt: Sequence[int]) -> int:
         parameters, context = self.parameters, self._engine.runner.facts.context_tokens
         asked = parameters.max_completion_tokens or parameters.max_tokens
         needed = len(prompt) + (asked or parameters.min_tokens or 1)
@@ -85,10 +95,11 @@ class Job:
             raise prompt_too_long(needed, context)
         if asked and parameters.min_tokens > asked:
             raise invalid("min_tokens", "it is above `max_tokens`")
-        default = DEFAULT_TEXT_TOKENS if isinstance(parameters, TextParameters) else context
+        chat_default = self._engine.runner.facts.answer_tokens or context
+        default = DEFAULT_TEXT_TOKENS if isinstance(parameters, TextParameters) else chat_default
         return asked or min(max(default, parameters.min_tokens), context - len(prompt))
 
-    def _generation(self, index: int, prompt: list[int]) -> Generation:
+    def _generation(self, index: int, prompt: Sequence[int]) -> Generation:
         parameters = self.parameters
         end_tokens = () if parameters.ignore_eos else self._engine.runner.facts.end_tokens
         seed = None if parameters.seed is None else f"{parameters.seed}/{index % parameters.n}"
@@ -99,7 +110,7 @@ class Job:
             max_tokens=self._max_tokens(prompt),
             hashes=b"",
             index=index,
-            tokens=list(prompt),
+            tokens=array("I", prompt),
             parameters=parameters,
             stop_tokens=frozenset([*end_tokens, *parameters.stop_token_ids]),
             random=Random(seed),
@@ -107,4 +118,5 @@ class Job:
             detokenizer=Detokenizer(self._hf, preceding, parameters.skip_special_tokens),
             stop_finder=StopFinder(parameters.stop_texts),
             deliver=self._deltas.put_nowait,
+            received_at=self._received_at,
         )

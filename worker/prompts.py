@@ -1,29 +1,44 @@
 """From a request's body to checked parameters and the tokens of its prompts."""
 
 import asyncio
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable, Sequence
 
 from starlette.types import Receive, Scope
 
 from router.protocol.asgi import read_body
 from router.protocol.errors import unknown_model
 from router.protocol.request import Fields, parse_body
-from router.tokenizer.model import ModelTokenizer
+from router.tokenizer.checkpoints import CheckpointCache, Encoding
+from router.tokenizer.dialect import VLLM
+from router.tokenizer.model import ModelTokenizer, adds_special_tokens, utf8
 from worker.parameters import Parameters, TextParameters, read, read_chat
+from worker.settings import WorkerOptions
 
 INLINE_BYTES = 4096  # Tokenizing more than this would hold up other requests' streams.
-Prompted = tuple[Parameters, list[list[int]]]
+MEMORY_BYTES = 128 << 20
+Prompted = tuple[Parameters, list[Sequence[int]]]
 
 
-@dataclass(frozen=True)
 class PromptReader:
-    model: str
-    tokenizer: ModelTokenizer
-    max_body_bytes: int
+    """Workers in one process may share one."""
+
+    def __init__(
+        self,
+        options: WorkerOptions,
+        tokenizer: ModelTokenizer,
+        replace_media: Callable[[Fields], Fields] | None = None,
+    ) -> None:
+        """Without `replace_media`, which turns them into text, images and videos are refused."""
+        self.model = options.served_name or options.model
+        self.tokenizer = tokenizer
+        self._max_body_bytes = options.max_body_bytes
+        self._replace_media = replace_media
+        self._seen = CheckpointCache(MEMORY_BYTES)
 
     async def read(self, scope: Scope, receive: Receive, chat: bool | None = None) -> Prompted:
         """With `chat` left out, the request is a chat if it has messages."""
-        body = await read_body(scope, receive, self.max_body_bytes)
+        body = await read_body(scope, receive, self._max_body_bytes)
         if len(body) <= INLINE_BYTES:
             return self._parse(body, chat)
         return await asyncio.to_thread(self._parse, body, chat)
@@ -37,15 +52,23 @@ class PromptReader:
         return self._chat(fields) if chat else self._text(fields)
 
     def _chat(self, fields: Fields) -> Prompted:
+        if self._replace_media:
+            fields = self._replace_media(fields)
         parameters = read_chat(fields)
-        return parameters, [self.tokenizer.chat_token_ids(fields, namespace=parameters.cache_salt)]
+        text = self.tokenizer.templates.render(fields, VLLM).text
+        special = adds_special_tokens(fields, chat=True)
+        return parameters, [self._encode(text, special, parameters.cache_salt)]
 
     def _text(self, fields: Fields) -> Prompted:
         parameters = read(fields, TextParameters)
         special, salt = parameters.add_special_tokens, parameters.cache_salt
         return parameters, [
-            self.tokenizer.text_token_ids(prompt, special, namespace=salt)
-            if isinstance(prompt, str)
-            else prompt
+            self._encode(prompt, special, salt) if isinstance(prompt, str) else prompt
             for prompt in parameters.prompts()
         ]
+
+    def _encode(self, text: str, special: bool, salt: str) -> Sequence[int]:
+        """As an array: a list would cost an object for each token, however often it was seen."""
+        encoder = self.tokenizer.encoder(special)
+        encoding = Encoding(self._seen, (salt,), encoder, utf8(text), lambda c, new: (c, new))
+        return array("I", encoding.finish()[1])

@@ -12,6 +12,10 @@ class ModelFacts:
     cache_tokens: int
     vocabulary: int
     end_tokens: frozenset[int]
+    answer_tokens: int | None = None
+    """Where a chat without `max_tokens` is cut, for a runner that never ends one itself."""
+    bundle_seconds: float = 0.0
+    """How long tokens between the first and the last may be held, to be sent together."""
 
 
 class Work(NamedTuple):
@@ -20,6 +24,7 @@ class Work(NamedTuple):
     generation: Generation
     start: int
     end: int
+    decodes: bool = False
 
     @property
     def yields_token(self) -> bool:
@@ -35,6 +40,9 @@ class Runner(Protocol):
         Returns a list for each time it ran, with a sample for each work that yields a token.
         Only the first time has its pages yet, so a runner that writes pages runs it once.
         """
+
+    def interrupt(self, received_at: float) -> None:
+        """A request has come, so a step that is being repeated should not be begun again."""
 
     def close(self) -> None:
         """Wait for a step in progress, and give up any threads."""

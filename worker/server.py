@@ -29,13 +29,13 @@ def create_app(options: WorkerOptions) -> FastAPI:
     from worker.torch_runner.runner import TorchRunner  # The base install has no torch.
 
     tokenizer = ModelTokenizer.load(options.model)
-    return build_app(options, TorchRunner(options, tokenizer.hf.eos_token_id), tokenizer)
+    runner = TorchRunner(options, tokenizer.hf.eos_token_id)
+    return build_app(options, runner, PromptReader(options, tokenizer))
 
 
-def build_app(options: WorkerOptions, runner: Runner, tokenizer: ModelTokenizer) -> FastAPI:
+def build_app(options: WorkerOptions, runner: Runner, reader: PromptReader) -> FastAPI:
     """Serve any runner. The engine runs for the application's lifespan."""
     engine = Engine(runner, options, time.monotonic)
-    reader = PromptReader(options.served_name or options.model, tokenizer, options.max_body_bytes)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -90,7 +90,7 @@ def _model_routes(engine: Engine, reader: PromptReader, source: str) -> APIRoute
         _, (tokens, *others) = await reader.read(request.scope, request.receive)
         if others:
             raise invalid("prompt", "give one prompt")
-        return _json({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+        return _json({"count": len(tokens), "max_model_len": context, "tokens": list(tokens)})
 
     return routes
 
@@ -130,6 +130,8 @@ def _describe(engine: Engine, model: str, source: str) -> WorkerInfo:
         block_size=engine.scheduler.block_size,
         cache_tokens=engine.runner.facts.cache_tokens,
         generation=engine.cache_generation,
+        step_tokens=engine.scheduler.step_tokens,
+        max_running=engine.scheduler.max_running,
         running=engine.scheduler.running,
         waiting=len(engine.scheduler.waiting),
         waiting_tokens=engine.waiting_tokens,

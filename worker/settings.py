@@ -20,3 +20,11 @@ class WorkerOptions(BaseModel):
     threads: int | None = Field(None, gt=0, description="CPU threads. Default: torch's choice.")
     max_body_bytes: int = Field(8 * 2**20, gt=0, description="Larger requests get a 413.")
     log_interval: float = Field(10, gt=0, description="Seconds between hit-rate log lines.")
+
+
+class EmulationOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    profile: str | None = Field(None, description="A JSON file of timings. Default: an H100's.")
+    speedup: float = Field(1, gt=0, description="Run this many times faster than the profile.")
+    count: int = Field(1, gt=0, description="Workers in this process, on consecutive ports.")

@@ -1,6 +1,7 @@
 """From generated tokens to text that is safe to send."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -30,10 +31,10 @@ class Detokenizer:
     tokens are decoded together with the last ones sent, and the difference is what is new.
     """
 
-    def __init__(self, hf: Any, prompt: list[int], skip_special_tokens: bool) -> None:
+    def __init__(self, hf: Any, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._hf = hf
         self._skip_special_tokens = skip_special_tokens
-        tails = (prompt[-size:] for size in range(1, min(len(prompt), 8) + 1))
+        tails = (list(prompt[-size:]) for size in range(1, min(len(prompt), 8) + 1))
         self._sent = next((tail for tail in tails if self._is_whole(tail)), [])
         self._held: list[int] = []
 

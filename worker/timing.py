@@ -1,27 +1,35 @@
 """How long a step takes on a worker: the model behind emulation and simulation."""
 
 import math
+from typing import Annotated
 
 import msgspec
+
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+Size = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Times are in seconds. The defaults describe an 8B model on one H100."""
 
-    step: float = 7e-3
-    context_token: float = 47e-9
+    step: Seconds = 7e-3
+    context_token: Seconds = 47e-9
     """Each step, for each token of the decoding sequences."""
-    decode_sequence: float = 0.0
+    decode_sequence: Seconds = 0.0
     """Each step, for each decoding sequence. It matters where compute is scarce, as on a CPU."""
-    prefill_token: float = 27e-6
-    attention: float = 1.05e-9
+    prefill_token: Seconds = 27e-6
+    attention: Seconds = 1.05e-9
     """For each prefill token, times the tokens before it."""
-    cache_tokens: int = 440_000
-    context_tokens: int = 131_072
-    step_tokens: int = 8192
-    max_running: int = 1024
-    video_tokens: int = 4096
+    cache_tokens: Size = 440_000
+    context_tokens: Size = 131_072
+    step_tokens: Size = 8192
+    max_running: Size = 1024
+    video_tokens: Size = 4096
     """What one video costs in the prompt."""
+
+    def __post_init__(self) -> None:
+        if not (self.step or self.context_token or self.decode_sequence):
+            raise ValueError("a decoding step must take some time")
 
     def faster(self, factor: float) -> "Profile":
         times = ("step", "context_token", "decode_sequence", "prefill_token", "attention")

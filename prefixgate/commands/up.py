@@ -4,11 +4,17 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from prefixgate.commands.serve import add_gateway_arguments, gateway_flags
-from prefixgate.commands.worker import add_option_flags, cannot_load, require_torch
+from prefixgate.commands.worker import (
+    DEFAULT_MODEL,
+    add_emulation_flags,
+    add_option_flags,
+    cannot_load,
+    read_emulation,
+    require_torch,
+)
 from prefixgate.errors import UserError
 from worker.settings import WorkerOptions
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKER_OPTIONS = ("device", "dtype", "cache_tokens")
 
 
@@ -23,11 +29,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_gateway_arguments(parser)
     add_option_flags(parser, WORKER_OPTIONS)
+    add_emulation_flags(parser, ["profile", "speedup"])
 
 
 def run(args: Namespace) -> None:
     from prefixgate.config.load import load_options, load_settings
-    from prefixgate.local import launch, resources
+    from prefixgate.local import launch
+    from prefixgate.profiles import read_profile
     from prefixgate.serving import available_port
 
     if args.workers < 1:
@@ -35,13 +43,22 @@ def run(args: Namespace) -> None:
     settings = load_settings(args.config, os.environ, gateway_flags(args))
     flags = {name: getattr(args, name) for name in ("model", *WORKER_OPTIONS)}
     options = load_options(WorkerOptions, flags)
-    port = available_port(settings.host, settings.port)
-    require_torch()
+    settings = settings.model_copy(update={"port": available_port(settings.host, settings.port)})
+    if emulation := read_emulation(args):
+        read_profile(emulation.profile)  # A mistake in it is reported before anything starts.
+        workers = [options] * args.workers
+    else:
+        workers = _prepare_model(options, args.workers)
+    launch.run(settings, args.config, workers, emulation, args.log_level)
 
+
+def _prepare_model(options: WorkerOptions, count: int) -> list[WorkerOptions]:
+    from prefixgate.local import launch, resources
+
+    require_torch()
     launch.say(f"Fetching {options.model}")
     try:
         resources.download(options.model)
     except (OSError, ValueError) as error:
         raise cannot_load(options.model, error) from error
-    workers = resources.share_machine(options, args.workers)
-    launch.run(settings.model_copy(update={"port": port}), args.config, workers, args.log_level)
+    return resources.share_machine(options, count)

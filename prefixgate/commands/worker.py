@@ -5,20 +5,37 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from prefixgate.errors import UserError, summary
-from worker.settings import WorkerOptions
+from worker.settings import EmulationOptions, WorkerOptions
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHUTDOWN = 120.0  # Seconds that open requests get to finish, as at the gateway by default.
+TORCH_OPTIONS = ("device", "dtype", "threads")
+LOAD_ERRORS = (OSError, ValueError, RuntimeError, ImportError)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help="a Hugging Face name or a folder")
+    parser.add_argument(
+        "--model",
+        help="a Hugging Face name or a folder. With --emulate, only its tokenizer is used "
+        f"(default there: {DEFAULT_MODEL})",
+    )
     add_option_flags(parser, [name for name in WorkerOptions.model_fields if name != "model"])
+    add_emulation_flags(parser, EmulationOptions.model_fields)
+
+
+def add_emulation_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
+    parser.add_argument(
+        "--emulate",
+        action="store_true",
+        help="run no model, but take as long as one would; the profile gives the default sizes",
+    )
+    add_option_flags(parser, names)
 
 
 def add_option_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
     """One flag for each of these worker options, which supply the help and the checks."""
     for name in names:
-        option = WorkerOptions.model_fields[name]
+        option = (WorkerOptions.model_fields | EmulationOptions.model_fields)[name]
         default = "" if option.default is None else f"Default: {option.default}."
         text = f"{option.description or ''} {default}".replace("%", "%%")
         action = "store_true" if option.annotation is bool else "store"
@@ -31,10 +48,32 @@ def flag(name: str) -> str:
 
 def run(args: Namespace) -> None:
     from prefixgate.config.load import load_options
+
+    emulation = read_emulation(args)
+    if args.model is None and not emulation:
+        raise UserError("give --model, or --emulate to run without one")
+    flags = {name: getattr(args, name) for name in WorkerOptions.model_fields}
+    options = load_options(WorkerOptions, flags | {"model": args.model or DEFAULT_MODEL})
+    if emulation:
+        _emulate(options, emulation)
+    else:
+        _serve_model(options)
+
+
+def read_emulation(args: Namespace) -> EmulationOptions | None:
+    from prefixgate.config.load import load_options
+
+    flags = {name: getattr(args, name, None) for name in EmulationOptions.model_fields}
+    for name in TORCH_OPTIONS if args.emulate else flags:
+        if getattr(args, name, None) is not None:
+            relation = "has no effect with" if args.emulate else "needs"
+            raise UserError(f"{flag(name)} {relation} --emulate")
+    return load_options(EmulationOptions, flags) if args.emulate else None
+
+
+def _serve_model(options: WorkerOptions) -> None:
     from prefixgate.serving import available_port, serve_app
 
-    flags = {name: getattr(args, name) for name in WorkerOptions.model_fields}
-    options = load_options(WorkerOptions, flags)
     available_port(options.host, options.port)
     require_torch()
 
@@ -42,9 +81,28 @@ def run(args: Namespace) -> None:
 
     try:
         app = create_app(options)
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
+    except LOAD_ERRORS as error:
         raise cannot_load(options.model, error) from error
     serve_app(app, options.host, options.port, SHUTDOWN)
+
+
+def _emulate(options: WorkerOptions, emulation: EmulationOptions) -> None:
+    from prefixgate.profiles import read_profile
+    from prefixgate.serving import available_port, serve_apps
+
+    profile = read_profile(emulation.profile).faster(emulation.speedup)
+    ports = [options.port and options.port + index for index in range(emulation.count)]
+    for port in ports:
+        available_port(options.host, port)
+
+    from router.tokenizer.model import ModelTokenizer
+    from worker.emulation.server import emulated_apps
+
+    try:
+        apps = emulated_apps(options, profile, ModelTokenizer.load(options.model), len(ports))
+    except LOAD_ERRORS as error:
+        raise cannot_load(options.model, error) from error
+    serve_apps(apps, options.host, ports, SHUTDOWN)
 
 
 def require_torch() -> None:

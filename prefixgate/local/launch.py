@@ -14,9 +14,9 @@ import httpx
 
 from prefixgate.commands.worker import flag
 from prefixgate.local.processes import ProcessGroup
-from prefixgate.serving import available_port, http_url
+from prefixgate.serving import available_port, available_ports, http_url
 from router.settings import Settings
-from worker.settings import WorkerOptions
+from worker.settings import EmulationOptions, WorkerOptions
 
 LOOPBACK = "127.0.0.1"
 NO_PROGRESS_BARS = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # They would garble labelled lines.
@@ -28,7 +28,13 @@ SAMPLE_QUESTION = (
 )
 
 
-def run(settings: Settings, file: str | None, workers: list[WorkerOptions], log_level: str) -> None:
+def run(
+    settings: Settings,
+    file: str | None,
+    workers: list[WorkerOptions],
+    emulation: EmulationOptions | None,
+    log_level: str,
+) -> None:
     """`file` is where `settings` came from. The gateway reads it again, so no secret is in `ps`."""
     with (
         contextlib.suppress(KeyboardInterrupt),
@@ -38,7 +44,10 @@ def run(settings: Settings, file: str | None, workers: list[WorkerOptions], log_
     ):
         launcher = _Launcher(group, http, log_level)
         redis_url = None if settings.redis.url else launcher.start_redis(Path(folder))
-        worker_urls = launcher.start_workers(workers)
+        if emulation:
+            worker_urls = launcher.start_emulated(workers[0], emulation, len(workers))
+        else:
+            worker_urls = launcher.start_workers(workers)
         url = launcher.start_gateway(settings, file, worker_urls, redis_url)
         say(_invitation(url, workers[0].model))
         group.wait_until(lambda: False)
@@ -83,6 +92,20 @@ class _Launcher:
             urls.append(url)
         for url in urls:
             self._wait_for(f"{url}/health")
+        return urls
+
+    def start_emulated(
+        self, options: WorkerOptions, emulation: EmulationOptions, count: int
+    ) -> list[str]:
+        ports = available_ports(LOOPBACK, count)
+        say(f"Starting emulated workers on ports {ports[0]} to {ports[-1]}")
+        flags = options.model_dump(exclude_defaults=True) | emulation.model_dump()
+        flags |= {"host": LOOPBACK, "port": ports[0], "count": count}
+        self.group.start(
+            "workers", [*self._command("worker", flags), "--emulate"], NO_PROGRESS_BARS
+        )
+        urls = [http_url(LOOPBACK, port) for port in ports]
+        self._wait_for(f"{urls[-1]}/health")
         return urls
 
     def start_gateway(

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import torch
 from huggingface_hub import snapshot_download
 
 from worker.settings import WorkerOptions
@@ -18,6 +17,8 @@ def download(model: str) -> None:
 
 
 def share_machine(options: WorkerOptions, count: int) -> list[WorkerOptions]:
+    import torch  # The base install has none.
+
     return share(options, count, torch.get_num_threads(), torch.cuda.device_count())
 
 

@@ -56,7 +56,7 @@ class Rig:
 
     def job(self, prompts, tokens=6, **fields):
         parameters = Parameters(max_tokens=tokens, ignore_eos=True, seed=0, **fields)
-        return Job(self.engine, NO_TEXT, parameters, prompts)
+        return Job(self.engine, NO_TEXT, parameters, prompts, time.monotonic())
 
     async def check(self, prompts, tokens=6, tolerance=1e-4, **fields):
         job = self.job(prompts, tokens, **fields)
@@ -65,7 +65,7 @@ class Rig:
                 await job.next_delta()
         for generation in job.generations:
             with torch.no_grad():
-                expected = self.plain(torch.tensor([generation.tokens[:-1]])).logits[0, -tokens:]
+                expected = self.plain(torch.tensor([[*generation.tokens[:-1]]])).logits[0, -tokens:]
             got = torch.stack(self.logits[generation])
             torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
         return job.generations
@@ -91,7 +91,7 @@ async def test_cold_then_warm_then_on_from_the_answer(model):
     async with Rig(*model).running() as rig:
         (cold,) = await rig.check([prompt(30)])
         (warm,) = await rig.check([prompt(30)])
-        (turn,) = await rig.check([warm.tokens + prompt(5, seed=1)])
+        (turn,) = await rig.check([[*warm.tokens, *prompt(5, seed=1)]])
         assert [g.cached_tokens for g in (cold, warm, turn)] == [0, 28, 32]
         assert rig.scheduler.prefilled_tokens == 30 + 2 + 9
 

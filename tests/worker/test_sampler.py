@@ -1,3 +1,4 @@
+from array import array
 from collections import Counter
 from random import Random
 from types import SimpleNamespace
@@ -15,8 +16,8 @@ def draws(count, prompt=(0,), output=(), **fields):
     generation = SimpleNamespace(
         parameters=Parameters(**fields),
         random=Random(0),
-        tokens=[*prompt, *output],
-        prompt_tokens=len(prompt),
+        tokens=array("I", [*prompt, *output]),
+        output=list(output),
         output_tokens=len(output),
         stop_tokens={1},
     )

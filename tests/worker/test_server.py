@@ -16,6 +16,7 @@ from router.tokenizer.model import ModelTokenizer
 from tests.support import MODEL, eventually, serving
 from tests.worker.support import save_tiny_model
 from worker.generation import Sample
+from worker.prompts import PromptReader
 from worker.runner import ModelFacts
 from worker.server import build_app, create_app
 from worker.settings import WorkerOptions
@@ -83,7 +84,9 @@ def runner(tiny):
 
 @pytest.fixture
 async def worker(tiny, runner):
-    async with connected(build_app(tiny.options, runner, tiny.tokenizer)) as worker:
+    async with connected(
+        build_app(tiny.options, runner, PromptReader(tiny.options, tiny.tokenizer))
+    ) as worker:
         yield worker
 
 
@@ -297,13 +300,18 @@ class Counting:
         last = [work.generation.tokens[-1] for work in batch if work.yields_token]
         return [[Sample(token + ahead + 1) for token in last] for ahead in range(repeats)]
 
+    def interrupt(self, received_at):
+        pass
+
     def close(self):
         pass
 
 
 async def test_a_runner_may_take_many_steps_at_once(tiny):
     runner = Counting()
-    async with connected(build_app(tiny.options, runner, tiny.tokenizer)) as worker:
+    async with connected(
+        build_app(tiny.options, runner, PromptReader(tiny.options, tiny.tokenizer))
+    ) as worker:
         answer = await worker.complete(model="tiny", prompt=[250], max_tokens=100)
         assert (answer.usage.completion_tokens, runner.calls) == (50, 2)
         assert answer.choices[0].text == tiny.hf.decode(range(251, 300))

@@ -35,6 +35,9 @@ class TorchRunner:
     async def run(self, batch: list[Work], repeats: int) -> list[list[Sample]]:
         return [await asyncio.get_running_loop().run_in_executor(self._thread, self._step, batch)]
 
+    def interrupt(self, received_at: float) -> None:
+        """No step is repeated here."""
+
     def close(self) -> None:
         self._thread.shutdown()
 

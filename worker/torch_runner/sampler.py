@@ -35,10 +35,11 @@ def _choose(logits: Tensor, generation: Generation) -> Tensor:
 def _adjust(logits: Tensor, generation: Generation) -> Tensor:
     parameters = generation.parameters
     if (penalty := parameters.repetition_penalty) != 1:
-        seen = logits[generation.tokens]
-        logits[generation.tokens] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        known = generation.tokens.tolist()
+        seen = logits[known]
+        logits[known] = torch.where(seen > 0, seen / penalty, seen * penalty)
     if (parameters.frequency_penalty or parameters.presence_penalty) and generation.output_tokens:
-        output = torch.tensor(generation.tokens[generation.prompt_tokens :], device=logits.device)
+        output = torch.tensor(generation.output, device=logits.device)
         tokens, counts = output.unique(return_counts=True)
         logits[tokens] -= parameters.frequency_penalty * counts + parameters.presence_penalty
     if bias := parameters.logit_bias:

@@ -1,0 +1,1 @@
+"""The real worker with a timing model in place of a GPU."""

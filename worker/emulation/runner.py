@@ -1,0 +1,63 @@
+"""A runner that computes nothing, and takes as long as a profile says."""
+
+import asyncio
+from collections.abc import Callable
+from random import Random
+
+from worker.generation import Sample
+from worker.runner import ModelFacts, Work
+from worker.timing import Profile
+
+BUNDLE_SECONDS = 0.05
+"""Waking for every step, and sending every token alone, would take most of a core."""
+ANSWER_TOKENS = 256
+SCRIPT_TOKENS = 1009
+
+
+class EmulatedRunner:
+    def __init__(
+        self, profile: Profile, words: list[int], vocabulary: int, clock: Callable[[], float]
+    ) -> None:
+        self.facts = ModelFacts(
+            context_tokens=min(profile.context_tokens, profile.cache_tokens),
+            cache_tokens=profile.cache_tokens,
+            vocabulary=vocabulary,
+            end_tokens=frozenset(),
+            answer_tokens=ANSWER_TOKENS,
+            bundle_seconds=0.8 * BUNDLE_SECONDS,  # So that an early timer does not skip a bundle.
+        )
+        self._profile = profile
+        self._clock = clock
+        self._script = [Sample(token) for token in Random(0).choices(words, k=SCRIPT_TOKENS)]
+        # When the modelled GPU is next free. Steps follow on from this and not from the clock,
+        # so a late timer delays one step's tokens and nothing after them.
+        self._free_at = 0.0
+        self._arrival: asyncio.Future[float] | None = None
+
+    async def run(self, batch: list[Work], repeats: int) -> list[list[Sample]]:
+        start = max(self._free_at, min(work.generation.received_at for work in batch))
+        lengths = [work.end for work in batch if work.decodes]
+        profile, load = self._profile, (len(lengths), sum(lengths))
+        steps = await self._repeat(start, load, repeats) if repeats > 1 else 1
+        prefill = sum(profile.prefill_time(w.start, w.end) for w in batch if not w.decodes)
+        self._free_at = start + profile.decode_time(*load, steps) + prefill
+        await asyncio.sleep(self._free_at - self._clock())
+        ends = [work.end for work in batch if work.yields_token]
+        return [[self._script[(end + i) % SCRIPT_TOKENS] for end in ends] for i in range(steps)]
+
+    def interrupt(self, received_at: float) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(received_at)
+
+    def close(self) -> None:
+        """There is nothing to give up."""
+
+    async def _repeat(self, start: float, load: tuple[int, int], most: int) -> int:
+        """Decode for a bundle's time, or until the step in which a request came. How many steps?"""
+        profile, now = self._profile, self._clock()
+        steps = min(most, profile.steps_to_reach(*load, max(now - start, 0) + BUNDLE_SECONDS))
+        self._arrival = arrival = asyncio.get_running_loop().create_future()
+        await asyncio.wait([arrival], timeout=start + profile.decode_time(*load, steps) - now)
+        if arrival.done():
+            return min(steps, profile.steps_to_reach(*load, max(arrival.result() - start, 0)))
+        return steps
