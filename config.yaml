@@ -13,8 +13,13 @@ workers:
   #   cache_tokens: 400000       # the size of its KV cache
 
 tokenizer: null  # a Hugging Face name or a folder; null uses the model that the workers name
-policy: prefix   # the most cached prefix under load limits; or least-load, round-robin
+policy: prefix   # docs/policies.md lists the others
 secret: null     # keys the block hashes; gateways that share a Redis need the same one
+
+queue:                  # requests that the policy holds in the gateway
+  timeout: 120          # then a held request gets 503
+  max_requests: 10000   # past either limit, a new one gets 429
+  max_bytes: 536870912
 
 redis:
   url: null             # such as redis://127.0.0.1:6379; null keeps the tree in this process

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from prefixgate.commands import serve, up, worker
+from prefixgate.commands import bench, serve, simulate, up, worker
 from prefixgate.errors import UserError
 from prefixgate.logs import configure_logging
 
@@ -14,6 +14,8 @@ COMMANDS = {
     "up": up,
     "serve": serve,
     "worker": worker,
+    "bench": bench,
+    "simulate": simulate,
 }
 
 

@@ -12,11 +12,12 @@ from router.fleet.fleet import Fleet
 from router.index.shared import SharedTree
 from router.index.sync import Sync
 from router.index.tree import PrefixTree
-from router.policies import POLICIES
+from router.policies import find_policy
+from router.policies.base import Context
 from router.proxy.metrics import Metrics
 from router.proxy.pipeline import Pipeline
 from router.proxy.relay import Relay, open_session
-from router.scheduling.scheduler import Scheduler
+from router.scheduling.scheduler import TICK, Scheduler
 from router.settings import Settings
 
 
@@ -26,8 +27,8 @@ class Gateway:
         block_size = settings.tree.block_size
         capacity = settings.tree.default_cache_tokens // block_size
         self.tree = tree = (SharedTree if settings.redis.url else PrefixTree)(capacity)
-        policy = POLICIES[settings.policy](Random())
-        self.scheduler = Scheduler(policy, tree, block_size, time.monotonic)
+        context = Context(tree, block_size, time.monotonic, Random(), settings.queue)
+        self.scheduler = Scheduler(find_policy(settings.policy), context)
         self.sync: Sync | None = None
         if isinstance(tree, SharedTree):
             self.sync = Sync(settings.redis, tree, self.scheduler.ledger)
@@ -35,6 +36,11 @@ class Gateway:
         self.metrics = Metrics(self.fleet)
         relay = Relay(session, self.scheduler, settings.timeouts)
         self.pipeline = Pipeline(self.fleet, self.scheduler, relay, self.metrics, settings.limits)
+
+    async def tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK)
+            self.scheduler.tick()
 
     async def forget_idle(self) -> None:
         while True:
@@ -47,7 +53,7 @@ class Gateway:
 async def running(settings: Settings) -> AsyncIterator[Gateway]:
     async with open_session(settings.timeouts) as session:
         gateway = Gateway(settings, session)
-        chores = [gateway.fleet.run(), gateway.forget_idle()]
+        chores = [gateway.fleet.run(), gateway.tick(), gateway.forget_idle()]
         if gateway.sync:
             await gateway.sync.step()
             chores.append(gateway.sync.run())

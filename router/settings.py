@@ -1,13 +1,13 @@
 """The gateway's settings. `config.yaml` shows each with its default."""
 
 from collections import Counter
-from difflib import get_close_matches
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
-from router.policies import POLICIES
+from router.policies import find_policy
+from router.scheduling.settings import QueueSettings
 
 
 def _split_url(url: str) -> SplitResult:
@@ -98,6 +98,7 @@ class Settings(Section):
     tokenizer: str | None = None
     policy: str = "prefix"
     secret: SecretStr | None = None
+    queue: QueueSettings = QueueSettings()
     redis: RedisSettings = RedisSettings()
     tree: TreeSettings = TreeSettings()
     health: HealthSettings = HealthSettings()
@@ -107,10 +108,7 @@ class Settings(Section):
     @field_validator("policy")
     @classmethod
     def _known_policy(cls, name: str) -> str:
-        if name not in POLICIES:
-            nearest = get_close_matches(name, POLICIES, n=1)
-            hint = f"; did you mean {nearest[0]}?" if nearest else ""
-            raise ValueError(f"{name!r} is not one of {', '.join(POLICIES)}{hint}")
+        find_policy(name)
         return name
 
     @field_validator("workers")

@@ -2,7 +2,7 @@
 
 import secrets
 
-from router.tokenizer.blocks import HASH_BYTES, TOKEN_BYTES, BlockHasher
+from router.tokenizer.blocks import BlockHasher
 from router.tokenizer.checkpoints import CheckpointCache, Encoding
 from router.tokenizer.encoders import RawEncoder
 
@@ -18,10 +18,4 @@ class PageHasher(BlockHasher):
 
     def of_prompt(self, tokens: bytes, salt: str) -> bytes:
         root = self.root(salt)
-        return Encoding(self._seen, (salt,), RawEncoder(), tokens, self._fold, root).finish()[1]
-
-    def _fold(self, carry: bytes, tokens: bytes) -> tuple[bytes, bytes]:
-        parent, tokens = carry[:HASH_BYTES], carry[HASH_BYTES:] + tokens
-        hashes = self.chain(parent, tokens)
-        hashed = len(tokens) - len(tokens) % (self.block_size * TOKEN_BYTES)
-        return (hashes[-HASH_BYTES:] or parent) + tokens[hashed:], hashes
+        return Encoding(self._seen, (salt,), RawEncoder(), tokens, self.fold, root).finish()[1]

@@ -1,4 +1,4 @@
-"""Measure OpenAI-compatible servers under a workload, or fit a timing profile to a worker."""
+"""Measure servers under a workload, or fit a worker's timing."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ import aiohttp
 import msgspec
 
 from router.protocol.info import WorkerInfo
+from router.scheduling.ledger import Gauges
 
 
 class Unwell(Exception):
@@ -30,6 +31,7 @@ class Facts:
     block_size: int | None = None
     cache_tokens: int | None = None
     generation: str = ""
+    gauges: Gauges = field(default_factory=Gauges)
 
 
 class Prober:
@@ -62,6 +64,8 @@ class Prober:
         info = msgspec.json.decode(await self.get("/info") or b"", type=WorkerInfo)
         facts.block_size, facts.cache_tokens = info.block_size, info.cache_tokens
         facts.generation = info.generation
+        use = info.used_tokens / info.cache_tokens
+        facts.gauges = Gauges(info.running, info.waiting, use, info.waiting_tokens)
         facts.models[0].tokenizer = info.tokenizer
 
 

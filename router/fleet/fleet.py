@@ -113,6 +113,7 @@ class Fleet:
     def _adopt(self, worker: Worker, facts: Facts) -> None:
         worker.facts = facts
         worker.target.block_size = facts.block_size
+        self._scheduler.observe(worker.target, facts.gauges)
         tree, shelf = self._settings.tree, worker.target.shelf
         tokens = worker.settings.cache_tokens or facts.cache_tokens or tree.default_cache_tokens
         described = (tokens // tree.block_size, facts.generation)
@@ -143,3 +144,4 @@ class Fleet:
                 own = [self.pools[model.name] for model in served]
                 for pool in own or (*self.pools.values(), self._any_model):
                     pool.targets.append(worker.target)
+        self._scheduler.fleet_changed()

@@ -104,6 +104,16 @@ class PrefixTree:
                 hits = dict.fromkeys(upper.holders, upper.end) | hits
         return hits
 
+    def in_use(self, hashes: bytes) -> dict[Shelf, int]:
+        """Like `match`, but counting only blocks that running requests use."""
+        node, depth = self.root.follow(hashes)
+        used: dict[Shelf, int] = {}
+        for upper in node.lineage():
+            for shelf, hold in upper.holders.items():
+                if hold.claims and shelf not in used:
+                    used[shelf] = min(upper.end, depth)
+        return used
+
     def claim(self, shelf: Shelf, hashes: bytes, reserve: int, now: float) -> Claim:
         """Record that a worker is about to run a prompt and generate `reserve` blocks."""
         claim = self._claim(shelf, hashes, reserve, now)

@@ -101,15 +101,18 @@ class Pipeline:
         if prompt.exact and reads_cache:
             _check_length(prompt.tokens, pool)
         most = whole_number(fields.get("max_completion_tokens") or fields.get("max_tokens"))
-        return Job(prompt, pool.targets, _ignore, time.monotonic(), most, reads_cache)
+        job = Job(prompt, pool.targets, _ignore, time.monotonic(), most, reads_cache)
+        job.streamed, job.size = bool(fields.get("stream")), len(exchange.body)
+        return job
 
     async def _place(self, exchange: Exchange, job: Job) -> Worker:
-        if not job.targets:
-            raise ApiError(503, "No worker is available.", code="no_worker", retry_after=1)
-        started = asyncio.Event()
-        job.on_start = lambda _: started.set()
         self._scheduler.submit(job)
-        await started.wait()
+        if job.held:
+            decided = asyncio.Event()
+            job.on_decided = lambda _: decided.set()
+            await decided.wait()
+        if job.refusal:
+            raise job.refusal
         assert job.placement is not None
         exchange.placement = job.placement
         return self._fleet.workers[job.placement.target]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from router.index.tree import Claim
+from router.protocol.errors import ApiError
 from router.scheduling.ledger import Target
 from router.tokenizer.prompt import Prompt
 
@@ -28,13 +29,22 @@ class Job:
     prompt: Prompt
     targets: Sequence[Target]
     """The workers that could serve it."""
-    on_start: Callable[["Job"], None]
+    on_decided: Callable[["Job"], None]
+    """Called once it has a `placement` or a `refusal`."""
     arrived: float
     max_tokens: int | None = None
     reads_cache: bool = True
     """False where the request makes engines skip their cache, so that a miss proves nothing."""
+    streamed: bool = True
+    size: int = 0
+    """The bytes that it keeps in memory while it is held."""
+    tenant: str = ""
+    priority: int = 0
+    """Higher goes first."""
     tried: list[Target] = field(default_factory=list)
+    held: bool = False
     placement: Placement | None = None
+    refusal: ApiError | None = None
 
     def candidates(self) -> Sequence[Target]:
         """Its targets, without those that have failed it unless no other is left."""

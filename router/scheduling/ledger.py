@@ -1,6 +1,7 @@
 """The load on each worker: this gateway's requests, plus what the other gateways report."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
@@ -20,6 +21,16 @@ class Load(msgspec.Struct, array_like=True):
         self.context += context
 
 
+class Gauges(NamedTuple):
+    """An engine's own view of its load, at the last probe."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_use: float = 0.0
+    """The share of its cache that running requests hold."""
+    waiting_tokens: int | None = None
+
+
 @dataclass(eq=False, slots=True)
 class Target:
     """One cache that requests can be sent to: a worker, as scheduling sees it."""
@@ -30,6 +41,7 @@ class Target:
     """The engine's own, where it is known."""
     load: Load = field(default_factory=Load)
     own_load: Load = field(default_factory=Load)
+    gauges: Gauges = field(default_factory=Gauges)
     suspect_before: float | None = None
     """Set by a surprising miss: what was last used before then may be gone too."""
 

@@ -1,36 +1,58 @@
-"""Starts requests on the workers that the policy picks, and keeps the books until they end."""
+"""Holds requests until the policy places them, and keeps the books until they end."""
 
-from collections.abc import Callable
-
-from router.index.tree import PrefixTree
-from router.policies.base import Hits, Policy
+from router.policies.base import Context, Decision, Policy
+from router.protocol.errors import ApiError
 from router.scheduling.correction import correct_tree
 from router.scheduling.job import Counts, Job, Placement
-from router.scheduling.ledger import Ledger, Target
+from router.scheduling.ledger import Gauges, Ledger, Target
+
+TICK = 0.025
+"""How often `tick` should be called while requests are held."""
+RETRY_AFTER = 5
 
 
 class Scheduler:
-    def __init__(
-        self, policy: Policy, tree: PrefixTree, block_size: int, clock: Callable[[], float]
-    ) -> None:
-        self.policy = policy
-        self.tree = tree
-        self.block_size = block_size
-        self.clock = clock
+    def __init__(self, policy: type[Policy], context: Context) -> None:
+        self.policy = policy(context)
+        self.tree, self.clock, self.block_size = context.tree, context.clock, context.block_size
         self.ledger = Ledger()
+        self.held: dict[Job, None] = {}
+        """Oldest first."""
+        self._held_bytes = 0
+        self._settings = context.settings
 
     def add_target(self, name: str) -> Target:
         target = self.ledger.targets[name] = Target(name, self.tree.shelf(name))
         return target
 
-    def submit(self, job: Job) -> None:
-        """Take a request. `job.on_start` is called once it has a placement."""
-        hits = self.hits(job)
-        self._start(job, self.policy.choose(job, hits), hits)
+    def observe(self, target: Target, gauges: Gauges) -> None:
+        target.gauges = gauges
 
-    def hits(self, job: Job) -> Hits:
-        blocks = self.tree.match(job.prompt.hashes)
-        return {t: blocks.get(t.shelf, 0) * self.block_size for t in job.candidates()}
+    def submit(self, job: Job) -> None:
+        """Take a request. It is placed or refused at once, or else it is `held`."""
+        if not job.targets:
+            self._refuse(job, _no_worker())
+            return
+        self.held[job], job.held = None, True
+        self._held_bytes += job.size
+        self.policy.arrive(job)
+        self._release()
+        limits = self._settings
+        if job.held and (
+            len(self.held) > limits.max_requests or self._held_bytes > limits.max_bytes
+        ):
+            self._refuse(job, _overloaded(429, "queue_full", "The gateway's queue is full."))
+
+    def tick(self) -> None:
+        timeout = self._settings.timeout
+        while self.held and (job := next(iter(self.held))).arrived + timeout <= self.clock():
+            message = f"No worker had room for this request within {timeout:g} s."
+            self._refuse(job, _overloaded(503, "queue_timeout", message))
+        self._release()
+
+    def fleet_changed(self) -> None:
+        for job in [job for job in self.held if not job.targets]:
+            self._refuse(job, _no_worker())
 
     def first_token(self, job: Job) -> None:
         placement = job.placement
@@ -38,12 +60,14 @@ class Scheduler:
         placement.first_token = self.clock()
         placement.target.charge(0, -placement.prefill, 0)
         placement.prefill = 0
+        self._release()
 
     def finish(self, job: Job, counts: Counts | None) -> None:
         """End a request, however it went. `counts` is None if it did not run to its end.
 
         Finishing twice is harmless, and a finished job may be submitted again.
         """
+        self._withdraw(job)
         placement, job.placement = job.placement, None
         if placement is None:
             return
@@ -55,8 +79,16 @@ class Scheduler:
             self.tree.release(placement.claim, (partial + counts.output) // self.block_size, now)
         else:
             self.tree.release(placement.claim, None if placement.first_token is None else 0, now)
+        self._release()
 
-    def _start(self, job: Job, target: Target, hits: Hits) -> None:
+    def _release(self) -> None:
+        if self.held:
+            for decision in self.policy.release():
+                self._start(decision)
+
+    def _start(self, decision: Decision) -> None:
+        job, target, hits = decision
+        self._unhold(job)
         now, tokens = self.clock(), job.prompt.tokens
         # Engines reuse whole blocks of their own size, and always compute the last token.
         predicted = max(min(hits[target], tokens - 1), 0)
@@ -65,4 +97,27 @@ class Scheduler:
         best = max(hits.values())
         job.placement = Placement(target, claim, now, predicted, best, tokens - predicted)
         target.charge(1, tokens - predicted, tokens)
-        job.on_start(job)
+        job.on_decided(job)
+
+    def _refuse(self, job: Job, error: ApiError) -> None:
+        self._withdraw(job)
+        job.refusal = error
+        job.on_decided(job)
+
+    def _withdraw(self, job: Job) -> None:
+        if job.held:
+            self._unhold(job)
+            self.policy.withdraw(job)
+
+    def _unhold(self, job: Job) -> None:
+        job.held = False
+        del self.held[job]
+        self._held_bytes -= job.size
+
+
+def _no_worker() -> ApiError:
+    return ApiError(503, "No worker is available.", code="no_worker", retry_after=1)
+
+
+def _overloaded(status: int, code: str, message: str) -> ApiError:
+    return ApiError(status, message, code=code, retry_after=RETRY_AFTER)

@@ -42,6 +42,16 @@ class BlockHasher:
             hashes.append(parent)
         return b"".join(hashes)
 
+    def fold(self, carry: bytes, tokens: bytes) -> tuple[bytes, bytes]:
+        """`chain`, piece by piece: the next carry, and the hashes of the blocks completed.
+
+        A carry is the last hash, followed by the tokens that do not yet fill a block.
+        """
+        parent, tokens = carry[:HASH_BYTES], carry[HASH_BYTES:] + tokens
+        hashes = self.chain(parent, tokens)
+        hashed = len(tokens) - len(tokens) % (self.block_size * TOKEN_BYTES)
+        return (hashes[-HASH_BYTES:] or parent) + tokens[hashed:], hashes
+
 
 def count_blocks(hashes: bytes) -> int:
     return len(hashes) // HASH_BYTES

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from router.protocol.errors import ApiError
 from router.protocol.request import Fields
-from router.tokenizer.blocks import HASH_BYTES, TOKEN_BYTES, BlockHasher, cut_blocks, pack_tokens
+from router.tokenizer.blocks import TOKEN_BYTES, BlockHasher, cut_blocks, pack_tokens
 from router.tokenizer.canonical import canonical_chat, canonical_value
 from router.tokenizer.checkpoints import CheckpointCache, Encoding
 from router.tokenizer.dialect import VLLM, Dialect
@@ -49,7 +49,7 @@ class PromptReader:
         else:
             data, encoder, exact = self._source(fields, chat)
         root = self._hasher.root(*namespace)
-        encoding = Encoding(self.cache, namespace, encoder, data, self._hash_blocks, root)
+        encoding = Encoding(self.cache, namespace, encoder, data, self._hasher.fold, root)
         size, hashes = (
             encoding.finish() if encoding.is_small else await asyncio.to_thread(encoding.finish)
         )
@@ -85,13 +85,6 @@ class PromptReader:
             return _Source(utf8(prompt))
         encoder = self.tokenizer.encoder(adds_special_tokens(fields, chat=False))
         return _Source(utf8(prompt), encoder, exact=True)
-
-    def _hash_blocks(self, carry: bytes, tokens: bytes) -> tuple[bytes, bytes]:
-        """Carries the last hash, followed by the tokens that do not yet fill a block."""
-        parent, tokens = carry[:HASH_BYTES], carry[HASH_BYTES:] + tokens
-        hashes = self._hasher.chain(parent, tokens)
-        hashed = len(tokens) - len(tokens) % (self._hasher.block_size * TOKEN_BYTES)
-        return (hashes[-HASH_BYTES:] or parent) + tokens[hashed:], hashes
 
     def _truncated(self, prompt: Prompt, fields: Fields) -> Prompt:
         limit = fields.get("truncate_prompt_tokens")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Self, cast
+from typing import Self
 
 from router.tokenizer.blocks import HASH_BYTES, cut_blocks, hash_at
 
@@ -69,16 +69,19 @@ class Run:
         kept = depth - self.start
         upper = type(self)(self.parent, cut_blocks(self.hashes, 0, kept))
         self.hashes = self.hashes[kept * HASH_BYTES :]
-        self.parent, self.start = upper, depth
-        upper.children[self.key] = self
+        self.start = depth
+        self._hang_from(upper)
         return upper
 
     def absorb_parent(self) -> None:
         """Undo a split: take over the blocks of a parent that has no other child."""
-        upper: Self = self.parent
-        self.hashes = upper.hashes + self.hashes
-        self.parent, self.start = cast(Self, upper.parent), upper.start
-        self.parent.children[self.key] = self
+        self.hashes = self.parent.hashes + self.hashes
+        self.start = self.parent.start
+        self._hang_from(self.parent.parent)
+
+    def _hang_from(self, parent: Self) -> None:
+        self.parent = parent
+        parent.children[self.key] = self
 
     def detach(self) -> None:
-        del self.parent.children[self.key]
+        self.parent.children.pop(self.key)

@@ -1,0 +1,154 @@
+"""One run: a workload's clients, the gateways and the workers."""
+
+from __future__ import annotations
+
+import math
+from itertools import count, cycle
+from random import Random
+
+from msgspec.structs import replace
+
+from benchmark.driver import Conversation, Driver
+from benchmark.results import Record, Summary, summarize
+from benchmark.simulator.clock import VirtualClock
+from benchmark.simulator.conditions import Setup
+from benchmark.simulator.gateways import Gateways
+from benchmark.simulator.prompts import unfold
+from benchmark.simulator.worker import SimulatedWorker, Task
+from benchmark.workloads.model import Load, Workload
+from router.policies.base import Policy
+from router.scheduling.job import Counts, Job
+from router.tokenizer.prompt import Prompt
+
+NETWORK_DELAY = 0.001
+"""From a gateway's decision to the worker, so that a request cannot join a step that just began."""
+OVERRUN = 10.0
+"""Load goes on this long past the judged time, so that the last requests get no quiet fleet."""
+DRAIN = 600.0
+"""What is still running this long after that is unfinished."""
+UNBOUNDED = 64
+"""An unbounded cache, in multiples of the real one."""
+CLIENT_ATTEMPTS = 3
+
+
+class Simulation:
+    def __init__(
+        self, workload: Workload, policy: type[Policy], load: Load, setup: Setup, seed: int
+    ) -> None:
+        self.setup, self.clock, self.random = setup, VirtualClock(), Random(f"clients {seed}")
+        self._block_size = workload.block_size
+        profile = setup.profile
+        if setup.unbounded:
+            profile = replace(profile, cache_tokens=profile.cache_tokens * UNBOUNDED)
+        self.workers = {
+            f"w{n}": SimulatedWorker(f"w{n}", profile.faster(speed), self._block_size, self.clock)
+            for n, speed in zip(range(setup.workers), cycle(setup.speeds))
+        }
+        self.gateways = Gateways(policy, list(self.workers.values()), setup, self.clock, seed)
+        duration, most = setup.duration + OVERRUN, setup.requests or math.inf
+        self.driver = Driver(workload, load, seed, self.clock, self._send, duration, most)
+        self._answers = count(1)
+
+    def run(self) -> list[Record]:
+        self.driver.start()
+        while not self.driver.done and self.clock.now < self.setup.duration + OVERRUN + DRAIN:
+            self.clock.run(self.clock.now + 1)
+        return self.driver.records
+
+    def summary(self) -> Summary:
+        records, setup = self.run(), self.setup
+        # Traffic that ran out early is judged whole.
+        if max((record.due for record in records), default=0) < setup.duration * 0.9:
+            end = max((record.ended or record.due for record in records), default=0)
+            return summarize(records, setup.slo, 0, end)
+        return summarize(records, setup.slo, setup.warmup, setup.duration)
+
+    def _send(self, conversation: Conversation) -> None:
+        context, direct = conversation.history or (None, self._direct_worker())
+        prompt, context = unfold(conversation.turn, context, -next(self._answers), self._block_size)
+        conversation.history = context, direct
+        conversation.record.prompt_tokens = prompt.tokens
+        Call(self, conversation, prompt, CLIENT_ATTEMPTS).begin()
+
+    def _direct_worker(self) -> SimulatedWorker | None:
+        if self.random.random() < self.setup.direct_share:
+            return self.random.choice(list(self.workers.values()))
+        return None
+
+
+class Call:
+    """One attempt at one turn."""
+
+    def __init__(
+        self, simulation: Simulation, conversation: Conversation, prompt: Prompt, attempts: int
+    ) -> None:
+        self._simulation, self._conversation, self._attempts = simulation, conversation, attempts
+        self._record, self._clock = conversation.record, simulation.clock
+        self._scheduler = simulation.random.choice(simulation.gateways.schedulers)
+        # Real clients do not know how long an answer will be, so the gateway is not told.
+        self._job = Job(prompt, (), self._decided, self._clock.now)
+        self._job.streamed = simulation.setup.streamed
+        self._running: tuple[SimulatedWorker, Task] | None = None
+        self._over = False
+
+    def begin(self) -> None:
+        if timeout := self._simulation.setup.client_timeout:
+            self._clock.call_later(timeout, self._time_out)
+        if direct := self._conversation.history[1]:
+            self._clock.call_later(NETWORK_DELAY, self._reach, direct)
+        else:
+            self._simulation.gateways.submit(self._scheduler, self._job)
+
+    def _decided(self, job: Job) -> None:
+        if job.placement:
+            worker = self._simulation.workers[job.placement.target.name]
+            self._clock.call_later(NETWORK_DELAY, self._reach, worker)
+        else:
+            self._clock.call_later(NETWORK_DELAY, self._end, "refused")
+
+    def _reach(self, worker: SimulatedWorker) -> None:
+        tokens = self._job.prompt.tokens
+        if self._over or tokens >= worker.longest:
+            self._end("too long")
+            return
+        task = Task(
+            tokens,
+            min(max(self._conversation.turn.output_tokens, 1), worker.longest - tokens),
+            self._conversation.history[0].hashes,
+            on_first_token=self._first_token,
+            on_end=self._end,
+        )
+        self._running, self._record.worker = (worker, task), worker.name
+        worker.submit(task)
+
+    def _first_token(self) -> None:
+        if not self._over:
+            self._record.first_token = self._clock.now
+            if self._job.placement and self._job.streamed:
+                self._scheduler.first_token(self._job)
+
+    def _time_out(self) -> None:
+        if self._over or self._record.first_token is not None:
+            return
+        if self._running:
+            self._running[0].cancel(self._running[1])
+        if self._attempts == 1:
+            self._end("timed out")
+            return
+        self._over = True
+        self._scheduler.finish(self._job, None)
+        Call(self._simulation, self._conversation, self._job.prompt, self._attempts - 1).begin()
+
+    def _end(self, failure: str | None = None) -> None:
+        if self._over:
+            return
+        self._over = True
+        record, counts = self._record, None
+        record.ended, record.failure = self._clock.now, failure
+        if self._running and not failure:
+            task = self._running[1]
+            record.cached_tokens, record.output_tokens = task.cached_tokens, task.generated
+            counts = Counts(task.prompt_tokens, task.cached_tokens, task.generated)
+        self._running = None
+        self._scheduler.finish(self._job, counts)
+        self._simulation.driver.answered(self._conversation)

@@ -1,0 +1,99 @@
+"""The standard suite: six fixed workloads, each with the knee of the best baseline."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmark.results import Run
+from benchmark.simulator.conditions import Setup
+from benchmark.simulator.experiment import KNEE_PRECISION, Arm, Experiment
+from benchmark.workloads.model import Load
+from router.policies import BASELINES
+
+LOAD_FACTORS = (0.5, 1.0, 2.0)
+CONTENDERS = 3
+"""Every baseline runs under one seed. This many of the best then run under all."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    spec: str
+    knee: Load
+    """On the default fleet, as `find_knee` gives it."""
+    warmup: float
+    duration: float
+    data: str | None = None
+    """Its file or folder, within the data folder."""
+
+    def arm(self, data: Path | None, setup: Setup) -> Arm:
+        spec = self.spec.format(path=data / self.data) if data and self.data else self.spec
+        setup = replace(setup, warmup=self.warmup, duration=self.duration)
+        return Arm(spec, "prefix", self.knee.times(setup.workers / Setup.workers), setup)
+
+
+SUITE = (
+    Case(
+        "agent-sessions",
+        "agent-sessions:path={path},max_tokens=125000,max_think=60",
+        Load(concurrency=30),
+        warmup=1000,
+        duration=6000,
+        data="agent-sessions",
+    ),
+    Case("documents", "documents", Load(rate=14), warmup=200, duration=500),
+    Case("chat", "chat", Load(rate=150), warmup=160, duration=220),
+    Case(
+        "mooncake",
+        "mooncake:path={path},loop=true",
+        Load(rate=7),
+        warmup=300,
+        duration=1200,
+        data="mooncake/conversation_trace.jsonl",
+    ),
+    Case("hot-prefix", "hot-prefix", Load(rate=66), warmup=70, duration=130),
+    Case("no-sharing", "no-sharing", Load(rate=100), warmup=70, duration=130),
+)
+
+
+def baselines(arm: Arm) -> list[Arm]:
+    """Every baseline on the gateway's view, and those that read caches on the exact one too."""
+    arms = [replace(arm, policy=name) for name in BASELINES]
+    blind = ("round-robin", "least-load", "power-of-two", "consistent-hash", "sglang-shipped")
+    exact = replace(arm.setup, exact_view=True)
+    return arms + [replace(a, setup=exact) for a in arms if a.policy not in blind]
+
+
+def contenders(experiment: Experiment, arm: Arm) -> list[Arm]:
+    """The baselines with the most goodput at the arm's load, best first."""
+    arms = baselines(arm)
+    merit = dict(zip(arms, map(_merit, experiment.run(arms, seeds=1)), strict=True))
+    return sorted(arms, key=merit.__getitem__, reverse=True)[:CONTENDERS]
+
+
+def find_knee(experiment: Experiment, arm: Arm) -> tuple[Arm, Load] | None:
+    """The baseline whose knee is highest, and that knee."""
+    first = experiment.knee(contenders(experiment, arm)[0])
+    best = None
+    for rival in contenders(experiment, replace(arm, load=first or arm.load)):
+        if best is None or experiment.keeps_up(rival, best[1].times(KNEE_PRECISION)):
+            knee = experiment.knee(rival)
+            if knee and (best is None or knee.level > best[1].level):
+                best = rival, knee
+    return best
+
+
+def compare(experiment: Experiment, arm: Arm, policies: Sequence[str]) -> Iterator[list[Run]]:
+    """At each load around the arm's own: the best baseline's runs, then each policy's."""
+    for factor in LOAD_FACTORS:
+        point = replace(arm, load=arm.load.times(factor))
+        rivals = [experiment.run([rival]) for rival in contenders(experiment, point)]
+        yield max(rivals, key=lambda runs: statistics.fmean(r.summary.goodput for r in runs))
+        for policy in policies:
+            yield experiment.run([replace(point, policy=policy)])
+
+
+def _merit(run: Run) -> tuple[float, float]:
+    # Below the knee many serve everything in time, and then the shorter tail is the better.
+    return run.summary.goodput, -run.summary.ttft.p99 if run.summary.ttft else 0

@@ -1,0 +1,153 @@
+"""Compare routing policies on simulated workers."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prefixgate.commands import lab
+from prefixgate.errors import UserError
+
+if TYPE_CHECKING:
+    from benchmark.results import Run
+    from benchmark.simulator.conditions import Setup
+    from benchmark.simulator.experiment import Experiment
+
+USUAL_POLICIES = ["prefix", "sglang-shipped", "llm-d-b", "dynamo-tuned", "lmetric", "round-robin"]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    lab.add_lab_arguments(parser)
+    count, number = lab.positive_int, lab.positive
+    add = parser.add_argument_group("experiment").add_argument
+    add("--policy", nargs="+", metavar="NAME", help="names, module:Class, or all")
+    add("--seeds", type=count, metavar="N", help="seeds for each point (default: 3; suite: 5)")
+    add("--knee", action="store_true", help="find the highest load that keeps 90%% in the SLO")
+    add("--suite", nargs="*", metavar="CASE", help="run the standard suite, or some of it")
+    add("--data", type=Path, metavar="DIR", help="the folder of the suite's public traces")
+    add("--jobs", type=count, metavar="N", help="processes to use (default: one a core)")
+
+    add = parser.add_argument_group("fleet").add_argument
+    add("--workers", type=count, nargs="+", default=[8], metavar="N", help="(default: 8)")
+    add("--cache-tokens", type=count, nargs="+", metavar="N", help="each worker's cache")
+    add("--profile", metavar="FILE", help="a worker's timing, from bench --fit (default: an H100)")
+    add("--speeds", type=number, nargs="+", default=[1.0], metavar="X", help="dealt out in turn")
+    add("--gateways", type=count, default=1, metavar="N", help="their shared view lags 50 ms")
+    add("--exact-view", action="store_true", help="policies see the workers' real caches")
+
+    add = parser.add_argument_group("clients").add_argument
+    add("--direct-share", type=share, default=0.0, metavar="S", help="traffic round the gateway")
+    add("--client-timeout", type=number, metavar="SECONDS", help="give up, and retry twice")
+    add("--no-stream", action="store_true", help="the gateway sees no first tokens")
+
+
+def share(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise ArgumentTypeError(f"should be from 0 to 1, not {text}")
+    return value
+
+
+def run(args: Namespace) -> None:
+    from concurrent.futures import ProcessPoolExecutor
+
+    from benchmark.simulator.experiment import Experiment
+
+    in_suite = args.suite is not None
+    policies = _policies(args.policy or (["prefix"] if in_suite else USUAL_POLICIES))
+    seeds = range(args.seed, args.seed + (args.seeds or (5 if in_suite else 3)))
+    notes: list[str] = []
+    with lab.workload_errors(), ProcessPoolExecutor(args.jobs) as pool:
+        experiment = Experiment(pool, seeds)
+        with experiment.progress:
+            runs = (_suite if in_suite else _sweep)(experiment, args, policies, notes)
+    lab.publish(runs, args, "simulated", notes)
+
+
+def _policies(names: list[str]) -> list[str]:
+    from router.policies import POLICIES, find_policy
+
+    names = [name for given in names for name in (POLICIES if given == "all" else [given])]
+    try:
+        for name in names:
+            find_policy(name)
+    except ValueError as error:
+        raise UserError(f"--policy: {error}") from error
+    return names
+
+
+def _setups(args: Namespace) -> list[Setup]:
+    from msgspec import structs
+
+    from benchmark.simulator.conditions import Setup
+    from prefixgate.profiles import read_profile
+
+    profile, duration = read_profile(args.profile), args.duration or Setup.duration
+    setup = Setup(
+        speeds=tuple(args.speeds),
+        exact_view=args.exact_view,
+        gateways=args.gateways,
+        direct_share=args.direct_share,
+        streamed=not args.no_stream,
+        client_timeout=args.client_timeout,
+        slo=lab.read_slo(args),
+        duration=duration,
+        warmup=duration / 4,
+        requests=args.requests,
+    )
+    return [
+        replace(setup, workers=workers, profile=structs.replace(profile, cache_tokens=tokens))
+        for workers in args.workers
+        for tokens in args.cache_tokens or [profile.cache_tokens]
+    ]
+
+
+def _sweep(
+    experiment: Experiment, args: Namespace, policies: list[str], notes: list[str]
+) -> list[Run]:
+    from benchmark.simulator.experiment import Arm
+    from benchmark.simulator.suite import LOAD_FACTORS
+
+    loads, runs = lab.read_loads(args, lab.read_workload(args)), []
+    for setup in _setups(args):
+        arms = [
+            Arm(args.workload, p, loads[0], setup, shuffle=not args.no_shuffle) for p in policies
+        ]
+        points = loads
+        if args.knee:
+            knees = {arm.policy: experiment.knee(arm) for arm in arms}
+            fleet = f"{setup.workers} workers of {setup.profile.cache_tokens:,} tokens"
+            found = ", ".join(f"{name} {knee or 'not found'}" for name, knee in knees.items())
+            notes.append(f"Knees on {fleet}: {found}.")
+            top = max(filter(None, knees.values()), key=lambda load: load.level, default=loads[0])
+            points = [top.times(factor) for factor in LOAD_FACTORS]
+        arms.append(replace(arms[0], setup=replace(setup, unbounded=True)))
+        runs += experiment.run(replace(arm, load=load) for load in points for arm in arms)
+    return runs
+
+
+def _suite(
+    experiment: Experiment, args: Namespace, policies: list[str], notes: list[str]
+) -> list[Run]:
+    from benchmark.simulator.suite import SUITE, compare, find_knee
+
+    cases, runs = {case.name: case for case in SUITE}, []
+    if unknown := set(args.suite) - set(cases):
+        raise UserError(f"--suite has no {', '.join(unknown)}. It has {', '.join(cases)}.")
+    for case in (cases[name] for name in args.suite or cases):
+        if case.data and not args.data:
+            notes.append(f"Left out {case.name}: give --data, a folder that holds {case.data}.")
+            continue
+        for setup in _setups(args):
+            arm = case.arm(args.data, setup)
+            if args.knee and (best := find_knee(experiment, arm)):
+                arm = replace(arm, load=best[1])
+                knees = {best[0].policy: best[1]}
+                knees |= {p: experiment.knee(replace(arm, policy=p)) for p in policies}
+                found = ", ".join(f"{name} {knee or 'not found'}" for name, knee in knees.items())
+                notes.append(f"Knees of {case.name}, the best baseline's first: {found}.")
+            runs += [run for point in compare(experiment, arm, policies) for run in point]
+    if not runs:
+        raise UserError("\n".join(notes))
+    return runs

@@ -1,0 +1,22 @@
+"""Consistent hashing of the prompt's head, with bounded loads."""
+
+from xxhash import xxh3_64_intdigest
+
+from router.policies.base import Hits, Policy
+from router.scheduling.job import Job
+from router.scheduling.ledger import Target
+from router.tokenizer.blocks import count_blocks, hash_at
+
+HEAD_TOKENS = 256
+LOAD_FACTOR = 1.25
+
+
+class ConsistentHash(Policy):
+    def choose(self, job: Job, hits: Hits) -> Target:
+        hashes = job.prompt.hashes
+        head = min(max(HEAD_TOKENS // self.context.block_size, 1), count_blocks(hashes))
+        key = hash_at(hashes, head - 1)
+        bound = LOAD_FACTOR * (sum(target.load.requests for target in hits) + 1) / len(hits)
+        # Rendezvous order is a ring with endless points: as stable, and evenly spread.
+        order = sorted(hits, key=lambda target: xxh3_64_intdigest(key + target.name.encode()))
+        return next(target for target in order if target.load.requests <= bound)

@@ -1,0 +1,11 @@
+"""How long, and how many, requests may wait in the gateway."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class QueueSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    timeout: float = Field(default=120.0, gt=0)
+    max_requests: int = Field(default=10_000, ge=0)
+    max_bytes: int = Field(default=512 * 2**20, ge=0)
