@@ -1,7 +1,6 @@
 """From a request's body to checked parameters and the tokens of its prompts."""
 
 import asyncio
-from array import array
 from collections.abc import Callable, Sequence
 
 from starlette.types import Receive, Scope
@@ -9,14 +8,11 @@ from starlette.types import Receive, Scope
 from router.protocol.asgi import read_body
 from router.protocol.errors import unknown_model
 from router.protocol.request import Fields, parse_body
-from router.tokenizer.checkpoints import CheckpointCache, Encoding
-from router.tokenizer.dialect import VLLM
-from router.tokenizer.model import ModelTokenizer, adds_special_tokens, utf8
+from router.tokenizer.model import ModelTokenizer
 from worker.parameters import Parameters, TextParameters, read, read_chat
 from worker.settings import WorkerOptions
 
 INLINE_BYTES = 4096  # Tokenizing more than this would hold up other requests' streams.
-MEMORY_BYTES = 128 << 20
 Prompted = tuple[Parameters, list[Sequence[int]]]
 
 
@@ -34,7 +30,6 @@ class PromptReader:
         self.tokenizer = tokenizer
         self._max_body_bytes = options.max_body_bytes
         self._replace_media = replace_media
-        self._seen = CheckpointCache(MEMORY_BYTES)
 
     async def read(self, scope: Scope, receive: Receive, chat: bool | None = None) -> Prompted:
         """With `chat` left out, the request is a chat if it has messages."""
@@ -55,20 +50,14 @@ class PromptReader:
         if self._replace_media:
             fields = self._replace_media(fields)
         parameters = read_chat(fields)
-        text = self.tokenizer.templates.render(fields, VLLM).text
-        special = adds_special_tokens(fields, chat=True)
-        return parameters, [self._encode(text, special, parameters.cache_salt)]
+        return parameters, [self.tokenizer.chat_token_ids(fields, parameters.cache_salt)]
 
     def _text(self, fields: Fields) -> Prompted:
         parameters = read(fields, TextParameters)
         special, salt = parameters.add_special_tokens, parameters.cache_salt
         return parameters, [
-            self._encode(prompt, special, salt) if isinstance(prompt, str) else prompt
+            self.tokenizer.text_token_ids(prompt, special, salt)
+            if isinstance(prompt, str)
+            else prompt
             for prompt in parameters.prompts()
         ]
-
-    def _encode(self, text: str, special: bool, salt: str) -> Sequence[int]:
-        """As an array: a list would cost an object for each token, however often it was seen."""
-        encoder = self.tokenizer.encoder(special)
-        encoding = Encoding(self._seen, (salt,), encoder, utf8(text), lambda c, new: (c, new))
-        return array("I", encoding.finish()[1])

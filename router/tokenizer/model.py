@@ -49,7 +49,7 @@ class ModelTokenizer:
     def encoder(self, add_special_tokens: bool) -> TextEncoder:
         return self._encoders[add_special_tokens]
 
-    def chat_token_ids(self, fields: Fields, namespace: str = "") -> list[int]:
+    def chat_token_ids(self, fields: Fields, namespace: str = "") -> array[int]:
         text, has_media = self.templates.render(fields, VLLM)
         if has_media:
             raise invalid("messages", "has an image, video, audio or file; only text is read.")
@@ -57,10 +57,11 @@ class ModelTokenizer:
 
     def text_token_ids(
         self, text: str, add_special_tokens: bool = True, namespace: str = ""
-    ) -> list[int]:
+    ) -> array[int]:
+        """As an array: a list would cost an object for each token, however often it was seen."""
         encoder = self.encoder(add_special_tokens)
         _, tokens = Encoding(self._cache, (namespace,), encoder, utf8(text), _keep_tokens).finish()
-        return array("I", tokens).tolist()
+        return array("I", tokens)
 
 
 def adds_special_tokens(fields: Fields, chat: bool) -> bool:

@@ -30,7 +30,7 @@ def tiny_pages():
 def test_growing_and_branching_text(any_tokenizer, start, endings, special):
     for text in [start, *(start + ending for ending in endings), start + "".join(endings), start]:
         expected = any_tokenizer.hf.encode(text, add_special_tokens=special)
-        assert any_tokenizer.text_token_ids(text, special, "tiny pages") == expected
+        assert any_tokenizer.text_token_ids(text, special, "tiny pages").tolist() == expected
 
 
 @seeded
@@ -42,7 +42,9 @@ def test_every_turn_of_a_chat(any_tokenizer, contents):
         expected = any_tokenizer.hf.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=False
         )
-        assert any_tokenizer.chat_token_ids({"messages": messages}, "tiny pages") == expected
+        assert (
+            any_tokenizer.chat_token_ids({"messages": messages}, "tiny pages").tolist() == expected
+        )
 
 
 def test_every_cut_is_safe_with_and_without_the_word_table(any_tokenizer):
@@ -63,11 +65,13 @@ def test_threads_share_a_cache_that_keeps_evicting(tokenizer_named):
     tokenizer = ModelTokenizer(hf, cache_bytes=30_000)
     prompts = [prose(seed % 3, 20 + seed) for seed in range(300)]
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(tokenizer.text_token_ids, prompts)) == hf(prompts).input_ids
+        assert (
+            list(map(list, threads.map(tokenizer.text_token_ids, prompts))) == hf(prompts).input_ids
+        )
 
 
 def test_truncation_set_through_transformers_does_not_leak_in(tokenizer_named):
     tokenizer = tokenizer_named("llama")
     expected = tokenizer.hf.apply_chat_template(chat(3), add_generation_prompt=True).input_ids
     tokenizer.hf.encode(prose(0, 50), truncation=True, max_length=4)
-    assert tokenizer.chat_token_ids({"messages": chat(3)}, "truncation") == expected
+    assert tokenizer.chat_token_ids({"messages": chat(3)}, "truncation").tolist() == expected

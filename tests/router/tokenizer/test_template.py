@@ -87,7 +87,7 @@ def test_an_open_message_ends_as_in_transformers(with_template, source):
     messages = [{"role": "assistant", "content": content}]
     expected = tokenizer.hf.apply_chat_template(messages, continue_final_message=True).input_ids
     fields = {"messages": messages, "continue_final_message": True}
-    assert tokenizer.chat_token_ids(fields) == expected
+    assert tokenizer.chat_token_ids(fields).tolist() == expected
 
 
 def test_bos_comes_once(tokenizer_named):
