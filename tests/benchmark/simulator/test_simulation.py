@@ -92,7 +92,7 @@ def test_an_overloaded_run_ends_with_every_book_at_zero(condition):
 
 
 def test_the_command_finds_a_knee_for_a_policy_of_ones_own(tmp_path):
-    out, policy = tmp_path / "out.json", "examples.sticky:Sticky"
+    out, policy = tmp_path / "out.json", "tests.documented_policy:Sticky"
     flags = f"--workload no-sharing --workers 1 --duration 40 --seeds 1 --knee --policy {policy}"
     assert main(["simulate", *flags.split(), "--json", str(out)]) == 0
     runs = json.loads(out.read_text())["runs"]

@@ -94,7 +94,7 @@ def test_power_of_two_never_takes_the_busiest():
     assert {desk.serve(QUESTION) for _ in range(50)} == {"B", "C"}
 
 
-@pytest.mark.parametrize("policy", [*POLICIES, "examples.sticky:Sticky"])
+@pytest.mark.parametrize("policy", [*POLICIES, "tests.documented_policy:Sticky"])
 async def test_every_policy_serves_in_the_live_gateway(policy):
     async with MockWorker() as a, MockWorker() as b, gateway(a, b, policy=policy) as front:
         for text in ("", "hi", "long " * 2000):
@@ -105,7 +105,9 @@ def test_a_policy_is_found_by_its_entry_point(tmp_path, monkeypatch):
     package = tmp_path / "mine-1.dist-info"
     package.mkdir()
     (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
-    (package / "entry_points.txt").write_text("[prefixgate.policies]\nmine=examples.sticky:Sticky")
+    (package / "entry_points.txt").write_text(
+        "[prefixgate.policies]\nmine=tests.documented_policy:Sticky"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     assert find_policy("mine").__name__ == "Sticky"
 
