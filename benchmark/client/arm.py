@@ -128,7 +128,7 @@ class Arm:
         """Until the run is over. Users who are still thinking by then are not waited for."""
         driver, most = self._driver, self._plan.requests
         total = None if math.isinf(most) else most
-        with tqdm(desc=self._name, total=total, unit=" requests", mininterval=0.5) as bar:
+        with tqdm(desc=self._name, total=total, unit=" requests", disable=None) as bar:
             while not driver.done and (driver.in_flight or len(driver.records) < most):
                 await asyncio.sleep(PROGRESS_INTERVAL)
                 failed = self._tally.failures.total()

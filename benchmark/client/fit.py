@@ -48,7 +48,7 @@ async def fit_worker(endpoint: Endpoint, seconds: float) -> tuple[Fit, list[str]
     known: dict[str, Any] = {name: told[name] for name in LIMITS if isinstance(told.get(name), int)}
     limits = Profile(**known)
     probes = []
-    with tqdm(desc="Probing", unit=" probes") as bar:
+    with tqdm(desc="Probing", unit=" probes", disable=None) as bar:
         try:
             async for probe in Prober(endpoint, limits, seconds).probes():
                 probes.append(probe)

@@ -37,23 +37,23 @@ SUITE = (
     Case(
         "agent-sessions",
         "agent-sessions:path={path},max_tokens=125000,max_think=60",
-        Load(concurrency=30),
+        Load(concurrency=31),
         warmup=1000,
         duration=6000,
         data="agent-sessions",
     ),
-    Case("documents", "documents", Load(rate=14), warmup=200, duration=500),
-    Case("chat", "chat", Load(rate=150), warmup=160, duration=220),
+    Case("documents", "documents", Load(rate=17.1), warmup=200, duration=500),
+    Case("chat", "chat", Load(rate=166), warmup=160, duration=220),
     Case(
         "mooncake",
         "mooncake:path={path},loop=true",
-        Load(rate=7),
+        Load(rate=8.8),
         warmup=300,
         duration=1200,
         data="mooncake/conversation_trace.jsonl",
     ),
-    Case("hot-prefix", "hot-prefix", Load(rate=66), warmup=70, duration=130),
-    Case("no-sharing", "no-sharing", Load(rate=100), warmup=70, duration=130),
+    Case("hot-prefix", "hot-prefix", Load(rate=61.2), warmup=70, duration=130),
+    Case("no-sharing", "no-sharing", Load(rate=108), warmup=70, duration=130),
 )
 
 

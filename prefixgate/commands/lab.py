@@ -49,6 +49,7 @@ def add_lab_arguments(parser: ArgumentParser) -> None:
         add(f"--slo-{name}", type=positive, default=default, metavar="SECONDS", help=text)
     add("--json", type=output_file, metavar="FILE", help="write every figure here")
     add("--html", type=output_file, metavar="FILE", help="write a report with plots here")
+    add("--plot", type=output_file, metavar="FILE.svg", help="draw goodput alone here")
 
 
 def positive(text: str) -> float:
@@ -116,6 +117,10 @@ def publish(runs: list[Run], args: Namespace, kind: str, notes: list[str]) -> No
         from benchmark.report.page import to_html  # matplotlib is slow to import.
 
         write_file(args.html, to_html(report))
+    if args.plot:
+        from benchmark.report.figures import save_goodput_figure
+
+        save_goodput_figure(runs, args.plot)
 
 
 def write_file(path: Path, text: str) -> None:
