@@ -17,8 +17,11 @@ policy: prefix   # docs/policies.md lists the others
 secret: null     # keys the block hashes; gateways that share a Redis need the same one
 
 queue:                  # requests that the policy holds in the gateway
+  max_wait: 50          # the longest hold for the cache's sake; 0 turns all holding off
+  ttft: 2               # your targets for the first token, and for each later one: the default
+  tpot: 0.1             # policy serves as many requests within them as it can
   timeout: 120          # then a held request gets 503
-  max_requests: 10000   # past either limit, a new one gets 429
+  max_requests: 10000   # past either limit, one gets 429
   max_bytes: 536870912
 
 redis:

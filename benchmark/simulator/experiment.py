@@ -57,7 +57,7 @@ class Experiment:
         """Each arm under every seed, or under the first few."""
         seeded = [replace(arm, seed=seed) for arm in arms for seed in self._seeds[:seeds]]
         missing = [arm for arm in dict.fromkeys(seeded) if arm not in self._results]
-        self.progress.total += len(missing)
+        self.progress.total = len(self._results) + len(missing)
         for arm, run in zip(missing, self._pool.map(Arm.run, missing), strict=True):
             self._results[arm] = run
             self.progress.update()

@@ -21,10 +21,21 @@ def add_gateway_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, help="the port to listen on (default: 8000)")
     parser.add_argument("--policy", metavar="NAME", help="the routing policy (default: prefix)")
+    parser.add_argument(
+        "--max-wait",
+        type=float,
+        metavar="SECONDS",
+        help="the longest hold for the cache's sake; 0 turns holding off (default: 50)",
+    )
 
 
 def gateway_flags(args: Namespace) -> dict[str, object]:
-    return {"host": args.host, "port": args.port, "policy": args.policy}
+    return {
+        "host": args.host,
+        "port": args.port,
+        "policy": args.policy,
+        "queue.max_wait": args.max_wait,
+    }
 
 
 def run(args: Namespace) -> None:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from benchmark.results import Run
     from benchmark.simulator.conditions import Setup
     from benchmark.simulator.experiment import Experiment
+    from benchmark.workloads.model import Load
 
 USUAL_POLICIES = ["prefix", "sglang-shipped", "llm-d-b", "dynamo-tuned", "lmetric", "round-robin"]
 
@@ -35,6 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--profile", metavar="FILE", help="a worker's timing, from bench --fit (default: an H100)")
     add("--speeds", type=number, nargs="+", default=[1.0], metavar="X", help="dealt out in turn")
     add("--gateways", type=count, default=1, metavar="N", help="their shared view lags 50 ms")
+    add("--max-wait", type=float, default=50.0, metavar="SECONDS", help="as for serve")
     add("--exact-view", action="store_true", help="policies see the workers' real caches")
 
     add = parser.add_argument_group("clients").add_argument
@@ -82,6 +84,7 @@ def _setups(args: Namespace) -> list[Setup]:
 
     from benchmark.simulator.conditions import Setup
     from prefixgate.profiles import read_profile
+    from router.scheduling.settings import QueueSettings
 
     profile, duration = read_profile(args.profile), args.duration or Setup.duration
     setup = Setup(
@@ -92,6 +95,7 @@ def _setups(args: Namespace) -> list[Setup]:
         streamed=not args.no_stream,
         client_timeout=args.client_timeout,
         slo=lab.read_slo(args),
+        queue=QueueSettings(max_wait=max(args.max_wait, 0), ttft=args.slo_ttft, tpot=args.slo_tpot),
         duration=duration,
         warmup=duration / 4,
         requests=args.requests,
@@ -143,7 +147,7 @@ def _suite(
             arm = case.arm(args.data, setup)
             if args.knee and (best := find_knee(experiment, arm)):
                 arm = replace(arm, load=best[1])
-                knees = {best[0].policy: best[1]}
+                knees: dict[str, Load | None] = {best[0].policy: best[1]}
                 knees |= {p: experiment.knee(replace(arm, policy=p)) for p in policies}
                 found = ", ".join(f"{name} {knee or 'not found'}" for name, knee in knees.items())
                 notes.append(f"Knees of {case.name}, the best baseline's first: {found}.")

@@ -21,7 +21,7 @@ from worker.settings import EmulationOptions, WorkerOptions
 LOOPBACK = "127.0.0.1"
 NO_PROGRESS_BARS = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # They would garble labelled lines.
 
-# Long enough to be routed by: the policy ignores a match no longer than a template's opening.
+# Long enough to fill a few cache blocks.
 SAMPLE_QUESTION = (
     "I am planning a week in Europe next spring, travelling by train with two friends, and we "
     "want to start in the capital of France. Which city is that? Answer in one sentence."
@@ -113,6 +113,7 @@ class _Launcher:
     ) -> str:
         say("Starting the gateway")
         flags = {"config": file, **settings.model_dump(include={"host", "port", "policy"})}
+        flags["max_wait"] = settings.queue.max_wait
         environ = {"PREFIXGATE_WORKERS": ",".join(worker_urls)}
         if redis_url:
             environ["PREFIXGATE_REDIS__URL"] = redis_url

@@ -16,7 +16,6 @@ class Claimed(Change):
     number: int
     worker: str
     hashes: bytes
-    reserve: int
 
 
 class Released(Change):
@@ -51,10 +50,10 @@ class SharedTree(PrefixTree):
         self.outbox.append(Described(shelf.name, capacity, generation))
         super().describe(shelf, capacity, generation)
 
-    def claim(self, shelf: Shelf, hashes: bytes, reserve: int, now: float) -> Claim:
-        claim = super().claim(shelf, hashes, reserve, now)
+    def claim(self, shelf: Shelf, hashes: bytes, now: float) -> Claim:
+        claim = super().claim(shelf, hashes, now)
         number = self._own[id(claim)] = next(self._numbers)
-        self.outbox.append(Claimed(number, shelf.name, hashes, reserve))
+        self.outbox.append(Claimed(number, shelf.name, hashes))
         return claim
 
     def release(self, claim: Claim, output: int | None, now: float) -> None:
@@ -68,8 +67,8 @@ class SharedTree(PrefixTree):
     def apply(self, gateway: str, change: AnyChange, now: float) -> None:
         """Make another gateway's change, without passing it on."""
         match change:
-            case Claimed(number, worker, hashes, reserve):
-                claim = super().claim(self.shelf(worker), hashes, reserve, now)
+            case Claimed(number, worker, hashes):
+                claim = super().claim(self.shelf(worker), hashes, now)
                 self._theirs[gateway][number] = claim
             case Released(number, output):
                 if running := self._theirs[gateway].pop(number, None):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Protocol, Self
 
 from router.tokenizer.blocks import HASH_BYTES, cut_blocks
 from router.tokenizer.trie import Run
@@ -66,13 +66,19 @@ class Claim:
     """A running request's use of a prefix."""
 
     shelf: Shelf
+    hashes: bytes
     node: Node
-    reserved: int
-    """Room set aside for the output."""
     known: int = 0
     """How much of the prefix the worker held before."""
     idle: list[tuple[int, float]] = field(default_factory=list)
     """The end and last use of each held node that nobody was using, deepest first."""
+
+
+class Watcher(Protocol):
+    """Hears of every request that uses the tree, whichever gateway sent it."""
+
+    def claimed(self, claim: Claim, now: float) -> None: ...
+    def released(self, claim: Claim, now: float) -> None: ...
 
 
 class PrefixTree:
@@ -80,6 +86,7 @@ class PrefixTree:
         self.root = Node()
         self.shelves: dict[str, Shelf] = {}
         self.default_capacity = default_capacity
+        self.watcher: Watcher | None = None
         self.changed: dict[bytes, Node | None] | None = None
         """While a dict: the nodes to save, by name, with None for those that are gone."""
 
@@ -104,30 +111,36 @@ class PrefixTree:
                 hits = dict.fromkeys(upper.holders, upper.end) | hits
         return hits
 
-    def in_use(self, hashes: bytes) -> dict[Shelf, int]:
-        """Like `match`, but counting only blocks that running requests use."""
+    def in_use(self, hashes: bytes) -> tuple[dict[Shelf, int], int]:
+        """Like `match`, but counting only blocks that running requests use.
+
+        Also gives the most requests that one worker is running on the longest match.
+        """
         node, depth = self.root.follow(hashes)
         used: dict[Shelf, int] = {}
         for upper in node.lineage():
-            for shelf, hold in upper.holders.items():
-                if hold.claims and shelf not in used:
-                    used[shelf] = min(upper.end, depth)
-        return used
+            end = min(upper.end, depth)
+            used = {shelf: end for shelf, hold in upper.holders.items() if hold.claims} | used
+        return used, max([hold.claims for hold in node.holders.values()], default=0)
 
-    def claim(self, shelf: Shelf, hashes: bytes, reserve: int, now: float) -> Claim:
-        """Record that a worker is about to run a prompt and generate `reserve` blocks."""
-        claim = self._claim(shelf, hashes, reserve, now)
+    def claim(self, shelf: Shelf, hashes: bytes, now: float) -> Claim:
+        """Record that a worker is about to run a prompt."""
+        claim = self._claim(shelf, hashes, now)
         self.trim(shelf)
+        if self.watcher:
+            self.watcher.claimed(claim, now)
         return claim
 
     def release(self, claim: Claim, output: int | None, now: float) -> None:
         """End a claim. With `output` None the prompt never ran, so what it added is dropped."""
         self._release(claim, output, now)
         self.trim(claim.shelf)
+        if self.watcher:
+            self.watcher.released(claim, now)
 
     def store(self, shelf: Shelf, hashes: bytes, output: int, used: float) -> None:
         """Record a prefix that a worker holds and is not using. `trim` afterwards."""
-        self._release(self._claim(shelf, hashes, 0, used), output, used)
+        self._release(self._claim(shelf, hashes, used), output, used)
 
     def expire(self, shelf: Shelf, before: float) -> None:
         """Forget what a worker has not used since `before`."""
@@ -141,8 +154,8 @@ class PrefixTree:
         if shelf.size > shelf.capacity:
             self._evict(shelf, shelf.size - shelf.capacity)
 
-    def _claim(self, shelf: Shelf, hashes: bytes, reserve: int, now: float) -> Claim:
-        claim = Claim(shelf, self._grow(cut_blocks(hashes, 0, shelf.capacity)), reserve)
+    def _claim(self, shelf: Shelf, hashes: bytes, now: float) -> Claim:
+        claim = Claim(shelf, hashes, self._grow(cut_blocks(hashes, 0, shelf.capacity)))
         child_is_new = False
         for node in claim.node.lineage():
             hold = node.holders.get(shelf)
@@ -164,14 +177,10 @@ class PrefixTree:
             hold.claims += 1
             hold.below += child_is_new
             child_is_new = is_new
-        shelf.size += reserve
-        shelf.claimed += reserve
         return claim
 
     def _release(self, claim: Claim, output: int | None, now: float) -> None:
         shelf, node = claim.shelf, claim.node
-        shelf.size -= claim.reserved
-        shelf.claimed -= claim.reserved
         for upper in node.lineage():
             hold = upper.holders[shelf]
             hold.claims -= 1

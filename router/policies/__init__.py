@@ -11,7 +11,7 @@ from router.policies.least_load import LeastLoad
 from router.policies.llm_d import LlmdScores, LlmdSticky
 from router.policies.lmetric import LMetric
 from router.policies.power_of_two import PowerOfTwo
-from router.policies.prefix import MostPrefix
+from router.policies.prefix import PrefixPolicy
 from router.policies.round_robin import RoundRobin
 from router.policies.sglang import Sglang, SglangAsShipped
 
@@ -33,7 +33,7 @@ BASELINES: dict[str, type[Policy]] = {
     "dynamo-queue": DynamoQueue,
     "lmetric": LMetric,
 }
-POLICIES: dict[str, type[Policy]] = {"prefix": MostPrefix, **BASELINES}
+POLICIES: dict[str, type[Policy]] = {"prefix": PrefixPolicy, **BASELINES}
 
 
 def find_policy(name: str) -> type[Policy]:

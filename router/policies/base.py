@@ -1,6 +1,5 @@
 """What a routing policy is."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -9,7 +8,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from router.index.tree import PrefixTree
-from router.scheduling.job import Job
+from router.scheduling.job import Counts, Job, Placement
 from router.scheduling.ledger import Target
 from router.scheduling.settings import QueueSettings
 
@@ -36,9 +35,10 @@ class Decision(NamedTuple):
     job: Job
     target: Target
     hits: Hits
+    reason: str = "policy"
 
 
-class Policy(ABC):
+class Policy:
     """Most policies need only `choose`. One that holds requests may also `rank` them."""
 
     def __init__(self, context: Context) -> None:
@@ -47,9 +47,9 @@ class Policy(ABC):
         self._tickets = count()
         self._withdrawn = 0
 
-    @abstractmethod
     def choose(self, job: Job, hits: Hits) -> Target | None:
         """The worker for the first request in the queue, or None to hold it and those behind."""
+        raise NotImplementedError
 
     def rank(self, job: Job) -> float:
         """A request's place in the queue, among those of its priority: lowest first."""
@@ -64,6 +64,10 @@ class Policy(ABC):
         if 2 * self._withdrawn > len(self._queue):
             self._queue, self._withdrawn = sorted(e for e in self._queue if e[-1].held), 0
 
+    def shed(self, newcomer: Job) -> Job:
+        """Which held request to refuse, now that the queue is over its limits."""
+        return newcomer
+
     def release(self) -> Iterator[Decision]:
         """The requests to start now. Each is on its worker's books before the next is asked for."""
         while self._queue:
@@ -77,6 +81,18 @@ class Policy(ABC):
                 return
             heappop(self._queue)
             yield Decision(job, target, hits)
+
+    def started(self, job: Job, placement: Placement) -> None:
+        """For a policy that learns, as are the next three."""
+
+    def first_token(self, job: Job, placement: Placement) -> None:
+        pass
+
+    def ended(self, job: Job, placement: Placement, counts: Counts | None) -> None:
+        pass
+
+    def observed(self, target: Target) -> None:
+        """A worker's gauges are new."""
 
     def cheapest(self, targets: Iterable[Target], cost: Callable[[Target], Any]) -> Target:
         """The target of least cost. Ties are drawn by lot, so that they do not herd."""

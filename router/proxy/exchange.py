@@ -34,8 +34,11 @@ class Exchange:
 
     def headers(self) -> list[Header]:
         headers = [(b"x-request-id", self.request_id.encode())]
-        if self.placement:
-            headers.append((b"x-prefixgate-worker", self.placement.target.name.encode()))
+        if self.job and (placement := self.placement):
+            held = placement.started - self.job.arrived
+            route = f"{placement.reason}; best={placement.best}; chosen={placement.predicted}"
+            headers.append((b"x-prefixgate-worker", placement.target.name.encode()))
+            headers.append((b"x-prefixgate-route", f"{route}; held={held:.3f}".encode()))
         return headers
 
     def annotate(self, usage: Fields | None, output_estimate: int) -> Fields:

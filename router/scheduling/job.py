@@ -21,6 +21,7 @@ class Placement:
     """The most that any worker had."""
     prefill: int
     """What this request still adds to its worker's prefill load."""
+    reason: str
     first_token: float | None = None
 
 
@@ -41,10 +42,15 @@ class Job:
     tenant: str = ""
     priority: int = 0
     """Higher goes first."""
+    waited_before: float = 0.0
+    """How long its client waited for the same prompt before giving up and trying again."""
     tried: list[Target] = field(default_factory=list)
     held: bool = False
     placement: Placement | None = None
     refusal: ApiError | None = None
+
+    def waited(self, now: float) -> float:
+        return now - self.arrived + self.waited_before
 
     def candidates(self) -> Sequence[Target]:
         """Its targets, without those that have failed it unless no other is left."""

@@ -1,5 +1,7 @@
 """Holds requests until the policy places them, and keeps the books until they end."""
 
+from collections import OrderedDict
+
 from router.policies.base import Context, Decision, Policy
 from router.protocol.errors import ApiError
 from router.scheduling.correction import correct_tree
@@ -16,7 +18,7 @@ class Scheduler:
         self.policy = policy(context)
         self.tree, self.clock, self.block_size = context.tree, context.clock, context.block_size
         self.ledger = Ledger()
-        self.held: dict[Job, None] = {}
+        self.held: OrderedDict[Job, None] = OrderedDict()
         """Oldest first."""
         self._held_bytes = 0
         self._settings = context.settings
@@ -27,6 +29,7 @@ class Scheduler:
 
     def observe(self, target: Target, gauges: Gauges) -> None:
         target.gauges = gauges
+        self.policy.observed(target)
 
     def submit(self, job: Job) -> None:
         """Take a request. It is placed or refused at once, or else it is `held`."""
@@ -37,11 +40,9 @@ class Scheduler:
         self._held_bytes += job.size
         self.policy.arrive(job)
         self._release()
-        limits = self._settings
-        if job.held and (
-            len(self.held) > limits.max_requests or self._held_bytes > limits.max_bytes
-        ):
-            self._refuse(job, _overloaded(429, "queue_full", "The gateway's queue is full."))
+        while job.held and self._overfull():
+            full = _overloaded(429, "queue_full", "The gateway's queue is full.")
+            self._refuse(self.policy.shed(job), full)
 
     def tick(self) -> None:
         timeout = self._settings.timeout
@@ -60,6 +61,7 @@ class Scheduler:
         placement.first_token = self.clock()
         placement.target.charge(0, -placement.prefill, 0)
         placement.prefill = 0
+        self.policy.first_token(job, placement)
         self._release()
 
     def finish(self, job: Job, counts: Counts | None) -> None:
@@ -73,6 +75,7 @@ class Scheduler:
             return
         now = self.clock()
         placement.target.charge(-1, -placement.prefill, -job.prompt.tokens)
+        self.policy.ended(job, placement, counts)
         if counts is not None:
             correct_tree(self.tree, job, placement, counts, self.block_size, now)
             partial = job.prompt.tokens % self.block_size
@@ -81,22 +84,25 @@ class Scheduler:
             self.tree.release(placement.claim, None if placement.first_token is None else 0, now)
         self._release()
 
+    def _overfull(self) -> bool:
+        limits = self._settings
+        return len(self.held) > limits.max_requests or self._held_bytes > limits.max_bytes
+
     def _release(self) -> None:
         if self.held:
             for decision in self.policy.release():
                 self._start(decision)
 
     def _start(self, decision: Decision) -> None:
-        job, target, hits = decision
+        job, target, hits, reason = decision
         self._unhold(job)
         now, tokens = self.clock(), job.prompt.tokens
-        # Engines reuse whole blocks of their own size, and always compute the last token.
-        predicted = max(min(hits[target], tokens - 1), 0)
-        predicted -= predicted % (target.block_size or 1)
-        claim = self.tree.claim(target.shelf, job.prompt.hashes, 0, now)
-        best = max(hits.values())
-        job.placement = Placement(target, claim, now, predicted, best, tokens - predicted)
+        predicted = _reusable(hits[target], tokens, target)
+        claim = self.tree.claim(target.shelf, job.prompt.hashes, now)
+        best = _reusable(max(hits.values()), tokens, target)
+        job.placement = Placement(target, claim, now, predicted, best, tokens - predicted, reason)
         target.charge(1, tokens - predicted, tokens)
+        self.policy.started(job, job.placement)
         job.on_decided(job)
 
     def _refuse(self, job: Job, error: ApiError) -> None:
@@ -113,6 +119,12 @@ class Scheduler:
         job.held = False
         del self.held[job]
         self._held_bytes -= job.size
+
+
+def _reusable(hit: int, tokens: int, target: Target) -> int:
+    """Engines reuse whole blocks of their own size, and always compute the last token."""
+    hit = max(min(hit, tokens - 1), 0)
+    return hit - hit % (target.block_size or 1)
 
 
 def _no_worker() -> ApiError:

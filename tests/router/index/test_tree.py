@@ -16,7 +16,7 @@ def hashes(tokens):
 
 
 def serve(tree, shelf, tokens, now=0.0, output=0):
-    tree.release(tree.claim(shelf, hashes(tokens), 0, now), output, now)
+    tree.release(tree.claim(shelf, hashes(tokens), now), output, now)
 
 
 def held(tree, shelf, tokens):
@@ -74,7 +74,7 @@ def test_overlapping_requests_keep_the_books_and_the_saved_copy_right(data):
         shelf = tree.shelf(data.draw(st.sampled_from("ab")))
         action = data.draw(st.sampled_from(["claim", "claim", "release", "release", "expire"]))
         if action == "claim":
-            running.append(tree.claim(shelf, hashes(data.draw(prompts)), 0, now))
+            running.append(tree.claim(shelf, hashes(data.draw(prompts)), now))
         elif action == "release" and running:
             claim = running.pop(data.draw(st.integers(0, len(running) - 1)))
             tree.release(claim, data.draw(st.none() | st.integers(0, 3)), now)

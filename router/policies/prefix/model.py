@@ -1,0 +1,39 @@
+"""What the policy has learned of the workers and the traffic."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from router.index.tree import Claim, Shelf
+from router.policies.base import Context
+from router.policies.prefix.reuse import Reuse
+from router.policies.prefix.worker_model import WorkerModel
+from router.tokenizer.blocks import hash_at
+
+OUTPUT_MEMORY = 100
+
+
+class FleetModel:
+    """It watches the tree, so that it learns from the other gateways' requests too."""
+
+    def __init__(self, context: Context, on_new_prefix: Callable[[bytes], None]) -> None:
+        """`on_new_prefix` is given the first block of each prefix that a worker is to compute."""
+        self._on_new_prefix = on_new_prefix
+        self._context = context
+        self.workers: defaultdict[Shelf, WorkerModel] = defaultdict(WorkerModel)
+        self.reuse = Reuse()
+        self.output = 200.0
+        """The usual length of an answer."""
+        context.tree.watcher = self
+
+    def claimed(self, claim: Claim, now: float) -> None:
+        size = self._context.block_size
+        tokens = claim.node.end * size + size // 2
+        self.workers[claim.shelf].book(claim.known * size, tokens, now, self._context.settings.tpot)
+        self.reuse.asked(claim.hashes, now)
+        self._on_new_prefix(hash_at(claim.hashes, claim.known))
+
+    def released(self, claim: Claim, now: float) -> None:
+        self.reuse.released(claim.hashes, now)
+
+    def answered(self, output: int) -> None:
+        self.output += (output - self.output) / OUTPUT_MEMORY

@@ -1,0 +1,103 @@
+"""The price of placing a request on a worker, in seconds."""
+
+from collections.abc import Collection
+from itertools import islice
+from typing import NamedTuple
+
+from router.index.tree import Shelf
+from router.policies.base import Context, Hits
+from router.policies.prefix.model import FleetModel
+from router.policies.prefix.pace import Pace
+from router.policies.prefix.reuse import HORIZON
+from router.scheduling.job import Job
+from router.scheduling.ledger import Target
+
+GPU_WEIGHT = 10.0
+"""A second of GPU time is worth this many of one request's waiting: near capacity, all wait."""
+CROWDING = 0.25
+"""A surcharge on prefill where the cache turns over fast. It settles ties between free victims."""
+SHARER_DISCOUNT = 0.15
+"""How much each request that is running on a prefix cheapens one more copy of it."""
+LATE_PENALTY = 1.0
+BLOCKING_PENALTY = 50.0
+"""In TTFT targets: for being late itself, and for each session that its prefill would make late."""
+VICTIMS = 4
+"""How many of the next prefixes to be evicted are looked at. The last stands for the rest."""
+SESSIONS = 8
+"""How many of the most recently released are looked at, as sessions that may come back."""
+
+
+class Quote(NamedTuple):
+    price: float
+    target: Target
+    prefill: float
+    work: float
+    """Its prefill and its share of decoding."""
+    damage: float
+    """The expected time to recompute what it would evict."""
+    blocks: int
+    """What it adds to the cache in use."""
+
+
+class Pricing:
+    def __init__(self, context: Context, model: FleetModel) -> None:
+        self._tree, self._size, self._ttft = context.tree, context.block_size, context.settings.ttft
+        self._model = model
+
+    def quotes(
+        self, job: Job, hits: Hits, best: int, targets: Collection[Target], now: float
+    ) -> list[Quote]:
+        model, size, ttft, tokens = self._model, self._size, self._ttft, job.prompt.tokens
+        in_use, sharers = self._tree.in_use(job.prompt.hashes)
+        discount = 1 - 1 / (1 + SHARER_DISCOUNT * sharers)
+        output = min(model.output, job.max_tokens or model.output)
+        slack = job.arrived + ttft - now
+        quotes = []
+        for target in targets:
+            shelf, hit = target.shelf, hits[target]
+            worker = model.workers[shelf]
+            prefill, decode = worker.prefill(hit, tokens), output * worker.read
+            work = prefill + decode * tokens
+            damage, age = self._eviction(shelf, worker, (tokens - hit) // size, now)
+            gpu_time = work + damage + CROWDING * prefill * HORIZON / (HORIZON + age)
+            if hit < best:
+                gpu_time -= discount * worker.prefill(hit, best)
+
+            blocks = tokens // size - in_use.get(shelf, 0)
+            wait = worker.backlog(now) + worker.queued + worker.foreign_waiting * work
+            if shelf.claimed + worker.foreign_blocks + blocks > shelf.capacity:
+                wait += ttft / 2
+
+            price = (
+                GPU_WEIGHT * gpu_time
+                + wait
+                + decode * (target.load.context + worker.foreign_context)
+            )
+            if 0 < slack < wait + prefill:
+                price += LATE_PENALTY * ttft
+            if prefill > ttft:
+                price += BLOCKING_PENALTY * ttft * self._blocked(shelf, wait + prefill, now)
+            quotes.append(Quote(price, target, prefill, work, damage, blocks))
+        return quotes
+
+    def _eviction(self, shelf: Shelf, pace: Pace, blocks: int, now: float) -> tuple[float, float]:
+        """The damage of making room for `blocks`, and the idle age of the newest victim."""
+        blocks -= shelf.capacity - shelf.size
+        if blocks <= 0:  # Free room counts as very old, and the more of it the older.
+            return 0.0, 100 * HORIZON * (1 - blocks / (shelf.capacity or 1))
+        damage = age = rate = 0.0
+        for node in islice(shelf.released, VICTIMS):
+            age = now - node.holders[shelf].used
+            recompute = self._size * (pace.token + pace.attention * node.end * self._size)
+            rate = self._model.reuse.chance(age) * recompute
+            taken = min(blocks, node.end - node.start)
+            damage += taken * rate
+            if not (blocks := blocks - taken):
+                break
+        return damage + blocks * rate, age
+
+    def _blocked(self, shelf: Shelf, busy: float, now: float) -> float:
+        """How many idle sessions should come back too early to be served in time after `busy`."""
+        holds = (node.holders[shelf] for node in islice(reversed(shelf.released), SESSIONS))
+        chance, seconds = self._model.reuse.chance_within, busy - self._ttft
+        return sum(chance(now - hold.used, seconds) for hold in holds if not hold.claims)
