@@ -1,6 +1,8 @@
 """A scheduler over named workers, with a clock that the test moves."""
 
+from itertools import count
 from random import Random
+from zlib import crc32
 
 from router.index.tree import PrefixTree
 from router.policies import find_policy
@@ -16,8 +18,14 @@ BLOCK = 100
 
 def prompt(**stretches):
     """prompt(a=300, b=200) is 300 tokens of one text and then 200 of another."""
-    blocks = [sum(map(ord, name)) for name, size in stretches.items() for _ in range(size // BLOCK)]
+    blocks = [
+        crc32(name.encode()) for name, size in stretches.items() for _ in range(size // BLOCK)
+    ]
     return Prompt(sum(stretches.values()), BlockHasher(1).chain(b"", pack_tokens(blocks)))
+
+
+def unique(tokens, numbers=count()):  # noqa: B008
+    return prompt(**{f"unique {next(numbers)}": tokens})
 
 
 class Desk:
@@ -27,9 +35,15 @@ class Desk:
         context = Context(self.tree, BLOCK, lambda: self.now, Random(0), QueueSettings(**queue))
         self.scheduler = Scheduler(find_policy(policy), context)
         self.targets = {name: self.scheduler.add_target(name) for name in names}
+        self.pool = list(self.targets.values())
+
+    def wait(self, seconds):
+        for _ in range(round(seconds / 0.05)):
+            self.now += 0.05
+            self.scheduler.tick()
 
     def submit(self, prompt, only=None, **fields):
-        targets = [self.targets[name] for name in only or self.targets]
+        targets = [self.targets[name] for name in only] if only else self.pool
         job = Job(prompt, targets, lambda job: None, self.now, **fields)
         self.scheduler.submit(job)
         return job

@@ -34,6 +34,9 @@ class FleetModel:
 
     def released(self, claim: Claim, now: float) -> None:
         self.reuse.released(claim.hashes, now)
+        if not claim.shelf.claimed:  # An idle worker owes nothing, whatever was estimated.
+            worker = self.workers[claim.shelf]
+            worker.free_at = worker.rested_at = now
 
     def answered(self, output: int) -> None:
         self.output += (output - self.output) / OUTPUT_MEMORY

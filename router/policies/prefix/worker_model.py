@@ -43,7 +43,10 @@ class WorkerModel(Pace):
     _sent: Mark = Mark(0, 0, 0, 0, 0)  # noqa: RUF009
     _before_last: Mark = Mark(0, 0, 0, 0, 0)  # noqa: RUF009
     _marks: dict[Job, Mark] = field(default_factory=dict)
-    _pending: dict[Job, Mark] = field(default_factory=dict)
+    """Where each request's next lesson starts."""
+    _through: dict[Job, Mark] = field(default_factory=dict)
+    """What had been sent once each request was."""
+    _pending: set[Job] = field(default_factory=set)
     """Our streams that have shown nothing yet."""
     _spell: Mark | None = None
     """The start of the current spell of unbroken prefill."""
@@ -74,13 +77,15 @@ class WorkerModel(Pace):
     def started(self, job: Job, placement: Placement) -> None:
         self._note_context(placement.target)
         before = self._marks[job] = self._at(self._before_last, placement.started)
+        self._through[job] = self._sent
         if job.streamed:
             if not self._pending:
                 self._spell, self._spell_length = before, 0
-            self._pending[job] = self._sent
+            self._pending.add(job)
 
     def first_token(self, job: Job, now: float) -> None:
-        through = self._pending.pop(job, self._sent)
+        through = self._through[job]
+        self._pending.discard(job)
         # Engines work in order, so what remains is what was sent after this.
         self.free_at = now + self._sent.seconds - through.seconds
         self._marks[job] = self._at(through, now)
@@ -91,9 +96,16 @@ class WorkerModel(Pace):
             self._spell, self._spell_length = self._marks[job], 0
 
     def ended(self, job: Job, placement: Placement, output: int, now: float) -> None:
-        if self._pending.pop(job, None):
+        if job in self._pending:
+            self._pending.remove(job)
             self._spell = None
         start = self._marks.pop(job)
+        if placement.first_token is None:  # Its prefill is over by now, done or not.
+            later = self._sent.seconds - self._through[job].seconds
+            self.free_at = min(self.free_at, now + later)
+            if not output:
+                self.rested_at = min(self.rested_at, now + later / LEAST_DUTY)
+        del self._through[job]
         if output > 1:
             self._learn_between(start, self._at(self._sent, now), output - 1)
         self._note_context(placement.target)
