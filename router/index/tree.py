@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from router.tokenizer.blocks import HASH_BYTES, cut_blocks
 from router.tokenizer.trie import Run
@@ -74,6 +74,17 @@ class Claim:
     """The end and last use of each held node that nobody was using, deepest first."""
 
 
+class Use(NamedTuple):
+    """How a prompt's prefix is being used."""
+
+    running: dict[Shelf, int]
+    """Like a match, but of blocks that running requests use."""
+    sharers: int
+    """The most requests that one worker is running on the longest match."""
+    branches: int
+    """How many different ways other prompts go on from there."""
+
+
 class Watcher(Protocol):
     """Hears of every request that uses the tree, whichever gateway sent it."""
 
@@ -111,17 +122,14 @@ class PrefixTree:
                 hits = dict.fromkeys(upper.holders, upper.end) | hits
         return hits
 
-    def in_use(self, hashes: bytes) -> tuple[dict[Shelf, int], int]:
-        """Like `match`, but counting only blocks that running requests use.
-
-        Also gives the most requests that one worker is running on the longest match.
-        """
+    def in_use(self, hashes: bytes) -> Use:
         node, depth = self.root.follow(hashes)
         used: dict[Shelf, int] = {}
         for upper in node.lineage():
             end = min(upper.end, depth)
             used = {shelf: end for shelf, hold in upper.holders.items() if hold.claims} | used
-        return used, max([hold.claims for hold in node.holders.values()], default=0)
+        sharers = max([hold.claims for hold in node.holders.values()], default=0)
+        return Use(used, sharers, len(node.children) if depth == node.end else 0)
 
     def claim(self, shelf: Shelf, hashes: bytes, now: float) -> Claim:
         """Record that a worker is about to run a prompt."""

@@ -48,7 +48,7 @@ class Pricing:
         self, job: Job, hits: Hits, best: int, targets: Collection[Target], now: float
     ) -> list[Quote]:
         model, size, ttft, tokens = self._model, self._size, self._ttft, job.prompt.tokens
-        in_use, sharers = self._tree.in_use(job.prompt.hashes)
+        in_use, sharers, branches = self._tree.in_use(job.prompt.hashes)
         discount = 1 - 1 / (1 + SHARER_DISCOUNT * sharers)
         output = min(model.output, job.max_tokens or model.output)
         slack = job.arrived + ttft - now
@@ -61,7 +61,9 @@ class Pricing:
             damage, age = self._eviction(shelf, worker, (tokens - hit) // size, now)
             gpu_time = work + damage + CROWDING * prefill * HORIZON / (HORIZON + age)
             if hit < best:
-                gpu_time -= discount * worker.prefill(hit, best)
+                copy = worker.prefill(hit, best)
+                # A short opening that all prompts share, as a template's is, should bind none.
+                gpu_time -= copy if branches > 1 and copy < worker.step else discount * copy
 
             blocks = tokens // size - in_use.get(shelf, 0)
             wait = worker.backlog(now) + worker.queued + worker.foreign_waiting * work
