@@ -4,6 +4,7 @@
 
 host: 127.0.0.1  # 0.0.0.0 accepts connections from other machines
 port: 8000       # 0 picks a free port
+processes: 1     # gateways that share the port; more than one needs Redis
 
 workers:
   # - http://127.0.0.1:8100      # a URL is enough: the rest is asked of the worker
@@ -11,10 +12,29 @@ workers:
   #   name: gpu-1                # shown in headers and metrics; host:port if left out
   #   api_key: sk-example        # sent to this worker as a bearer token
   #   cache_tokens: 400000       # the size of its KV cache
+  #   events_port: 5557          # its cache events and their replay, if it is too old to tell
+  #   replay_port: 5558
+worker_api_key: null  # for every worker without an api_key of its own
+
+api_key: null    # clients' key, where one tenant is enough
+tenants:         # each has its own keys, limits and cache: see docs/tenants.md
+  # - name: acme
+  #   keys: [sk-example-key]
+  #   requests_per_minute: 600
+  #   tokens_per_minute: 2000000
+  #   max_concurrency: 64
+  #   max_priority: 0
+  #   cache_group: partners      # tenants of one group share their cache
+admin_key: null  # for /admin and /metrics
+allow_public_without_keys: false
 
 tokenizer: null  # a Hugging Face name or a folder; null uses the model that the workers name
 policy: prefix   # docs/policies.md lists the others
 secret: null     # keys the block hashes; gateways that share a Redis need the same one
+
+discovery:
+  dns: []       # URLs whose host resolves to every worker, such as http://vllm.default.svc:8000
+  interval: 5   # between look-ups
 
 queue:                  # requests that the policy holds in the gateway
   max_wait: 50          # the longest hold for the cache's sake; 0 turns all holding off
@@ -26,6 +46,9 @@ queue:                  # requests that the policy holds in the gateway
 
 redis:
   url: null             # such as redis://127.0.0.1:6379; null keeps the tree in this process
+  cluster: false        # the URL is one node of a cluster
+  sentinels: []         # host:port of each; the URL's host is then the primary's name
+  sentinel_password: null
   namespace: default    # gateways share a tree when they share a namespace
   sync_interval: 0.025  # between exchanges with Redis; no request waits for one
   timeout: 1            # for one exchange

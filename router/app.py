@@ -1,18 +1,19 @@
 """The gateway's HTTP routes."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from router.admin.routes import admin_routes
 from router.gateway import Gateway, running
 from router.protocol.errors import ApiError, unknown_model
-from router.proxy.pipeline import PATHS
+from router.protocol.keys import presented_key
+from router.proxy.intake import PATHS
 from router.settings import Settings
 
 
@@ -21,12 +22,12 @@ class App:
 
     gateway: Gateway
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, reloads: AsyncIterable[Settings] | None) -> None:
+        self._settings, self._reloads = settings, reloads
         self._api = api = FastAPI(lifespan=self._lifespan, openapi_url=None)
         api.get("/health")(self._health)
         api.get("/ready")(self._ready)
-        api.get("/metrics")(self._metrics)
+        api.include_router(admin_routes(lambda: self.gateway))
         api.get("/v1/models")(self._models)
         api.get("/v1/models/{name:path}")(self._model)
         api.exception_handler(ApiError)(_render_error)
@@ -40,10 +41,12 @@ class App:
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        async with running(self._settings) as self.gateway:
+        async with running(self._settings, self._reloads) as self.gateway:
             yield
 
     async def _health(self) -> dict[str, str]:
+        if self.gateway.background.done():
+            raise ApiError(500, "The gateway's background work has stopped: restart it.")
         return {"status": "ok"}
 
     async def _ready(self) -> dict[str, str]:
@@ -51,16 +54,14 @@ class App:
             raise ApiError(503, "No worker is available.", code="no_worker")
         return {"status": "ok"}
 
-    async def _metrics(self) -> Response:
-        text = generate_latest(self.gateway.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
-
-    async def _models(self) -> dict[str, Any]:
-        pools = self.gateway.fleet.pools.values()
+    async def _models(self, request: Request) -> dict[str, Any]:
+        self.gateway.tenants.authenticate(presented_key(request.scope))
+        pools = self.gateway.fleet.pools.by_model.values()
         return {"object": "list", "data": [pool.model.card for pool in pools if pool.model]}
 
-    async def _model(self, name: str) -> dict[str, Any]:
-        pools = self.gateway.fleet.pools
+    async def _model(self, name: str, request: Request) -> dict[str, Any]:
+        self.gateway.tenants.authenticate(presented_key(request.scope))
+        pools = self.gateway.fleet.pools.by_model
         if name in pools and (model := pools[name].model):
             return model.card
         raise unknown_model(name, list(pools))
@@ -76,5 +77,6 @@ async def _render_no_route(request: Request, error: HTTPException) -> Response:
     return await _render_error(request, ApiError(status, message))
 
 
-def create_app(settings: Settings) -> App:
-    return App(settings)
+def create_app(settings: Settings, reloads: AsyncIterable[Settings] | None = None) -> App:
+    """`reloads` yields the settings again whenever they change."""
+    return App(settings, reloads)

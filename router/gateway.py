@@ -1,69 +1,139 @@
 """Builds the gateway's parts from its settings, and runs their background work."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
 from random import Random
 
 import aiohttp
 
+from router.fleet.dns import DnsSource
 from router.fleet.fleet import Fleet
+from router.fleet.followers import Followers
+from router.fleet.roster import Roster
+from router.gossip import Gossip
 from router.index.shared import SharedTree
 from router.index.sync import Sync
 from router.index.tree import PrefixTree
 from router.policies import find_policy
 from router.policies.base import Context
+from router.proxy.intake import Intake
 from router.proxy.metrics import Metrics
 from router.proxy.pipeline import Pipeline
 from router.proxy.relay import Relay, open_session
 from router.scheduling.scheduler import TICK, Scheduler
 from router.settings import Settings
+from router.tenants.directory import Directory
+
+log = logging.getLogger(__name__)
+
+RELOADABLE = {"workers", "tenants", "api_key", "admin_key"}
 
 
 class Gateway:
+    background: asyncio.Task[None]
+
     def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
         self.settings = settings
         block_size = settings.tree.block_size
         capacity = settings.tree.default_cache_tokens // block_size
-        self.tree = tree = (SharedTree if settings.redis.url else PrefixTree)(capacity)
-        context = Context(tree, block_size, time.monotonic, Random(), settings.queue)
+        self.tree = (SharedTree if settings.redis.url else PrefixTree)(capacity)
+        context = Context(self.tree, block_size, time.monotonic, Random(), settings.queue)
         self.scheduler = Scheduler(find_policy(settings.policy), context)
-        self.sync: Sync | None = None
-        if isinstance(tree, SharedTree):
-            self.sync = Sync(settings.redis, tree, self.scheduler.ledger)
+        self.tenants = Directory(settings, time.monotonic)
         self.fleet = Fleet(settings, self.scheduler, session)
-        self.metrics = Metrics(self.fleet)
+        self.roster = Roster(self.fleet)
+        self.sync: Sync | None = None
+        if isinstance(self.tree, SharedTree):
+            gossip = Gossip(self.scheduler, self.tenants, self.roster)
+            self.sync = Sync(settings.redis, self.tree, gossip)
+        self.metrics = Metrics(self.fleet, self.scheduler)
+        intake = Intake(self.fleet, self.tenants, settings)
         relay = Relay(session, self.scheduler, settings.timeouts)
-        self.pipeline = Pipeline(self.fleet, self.scheduler, relay, self.metrics, settings.limits)
+        self.pipeline = Pipeline(
+            intake, self.fleet, self.scheduler, relay, self.metrics, settings.limits
+        )
+        self._dns = {url: DnsSource(url) for url in settings.discovery.dns}
 
-    async def tick(self) -> None:
+    def reload(self, settings: Settings) -> None:
+        fixed = sorted(
+            n for n, value in settings if value != getattr(self.settings, n) and n not in RELOADABLE
+        )
+        if fixed:
+            log.warning("These settings change only at a restart: %s", ", ".join(fixed))
+        self.fleet.set_source("config", settings.workers)
+        self.tenants.configure(settings)
+        log.info("Reloaded the workers, tenants and keys")
+
+    async def start(self) -> None:
+        """Learn enough that the first request is routed as well as any other."""
+        if self.sync:
+            await self.sync.step()
+        self.fleet.set_source("config", self.settings.workers)
+        await self._resolve()
+        await self.fleet.first_probes()
+        if self.sync:
+            await self.sync.step()
+
+    async def run(self, reloads: AsyncIterable[Settings] | None) -> None:
+        followers = Followers(self.fleet, self.tree, self.fleet.readers.hasher, self._keeps_tree)
+        async with asyncio.TaskGroup() as group:
+            for chore in (self._tick(), self._forget_idle(), self._discover(), followers.run()):
+                group.create_task(chore)
+            if self.sync:
+                group.create_task(self.sync.run())
+            if reloads:
+                async for settings in reloads:
+                    self.reload(settings)
+
+    async def close(self) -> None:
+        await self.fleet.close()
+        if self.sync:
+            await self.sync.close()
+
+    def _keeps_tree(self) -> bool:
+        return self.sync is None or self.sync.is_keeper
+
+    async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK)
             self.scheduler.tick()
 
-    async def forget_idle(self) -> None:
+    async def _forget_idle(self) -> None:
         while True:
             await asyncio.sleep(min(self.settings.tree.max_idle, 10))
-            for shelf in self.tree.shelves.values():
-                self.tree.expire(shelf, time.monotonic() - self.settings.tree.max_idle)
+            self.scheduler.forget_idle(self.settings.tree.max_idle)
+
+    async def _discover(self) -> None:
+        while self._dns:
+            await asyncio.sleep(self.settings.discovery.interval)
+            await self._resolve()
+
+    async def _resolve(self) -> None:
+        for url, source in self._dns.items():
+            if (workers := await source.resolve()) is not None:
+                self.fleet.set_source(url, workers)
 
 
 @asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[Gateway]:
+async def running(
+    settings: Settings, reloads: AsyncIterable[Settings] | None
+) -> AsyncIterator[Gateway]:
     async with open_session(settings.timeouts) as session:
         gateway = Gateway(settings, session)
-        chores = [gateway.fleet.run(), gateway.tick(), gateway.forget_idle()]
-        if gateway.sync:
-            await gateway.sync.step()
-            chores.append(gateway.sync.run())
-        await gateway.fleet.probe_all()
-        if gateway.sync:
-            await gateway.sync.step()
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(chore) for chore in chores]
+        await gateway.start()
+        gateway.background = asyncio.create_task(gateway.run(reloads))
+        gateway.background.add_done_callback(_report_crash)
+        try:
             yield gateway
-            for task in tasks:
-                task.cancel()
-        if gateway.sync:
-            await gateway.sync.close()
+        finally:
+            gateway.background.cancel()
+            await asyncio.wait([gateway.background])
+            await gateway.close()
+
+
+def _report_crash(task: asyncio.Task[None]) -> None:
+    if not task.cancelled():
+        log.critical("The gateway's background work has stopped", exc_info=task.exception())

@@ -1,12 +1,13 @@
 """The gateway's settings. `config.yaml` shows each with its default."""
 
 from collections import Counter
-from typing import Any
+from typing import Annotated, Any, Self
 from urllib.parse import SplitResult, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from router.policies import find_policy
+from router.protocol.keys import is_loopback
 from router.scheduling.settings import QueueSettings
 
 
@@ -19,6 +20,18 @@ def _split_url(url: str) -> SplitResult:
     return parts
 
 
+def _base_url(url: str) -> str:
+    parts = _split_url(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("must look like http://host:port")
+    if parts.username or parts.password or parts.query:
+        raise ValueError("must hold no credentials or query: use api_key")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+Key = Annotated[SecretStr, Field(min_length=8)]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -28,6 +41,8 @@ class WorkerSettings(Section):
     name: str | None = Field(default=None, pattern=r"^[\x21-\x7e]+$")
     api_key: SecretStr | None = None
     cache_tokens: int | None = Field(default=None, gt=0)
+    events_port: int | None = Field(default=None, gt=0, le=65535)
+    replay_port: int | None = Field(default=None, gt=0, le=65535)
 
     @property
     def label(self) -> str:
@@ -41,17 +56,40 @@ class WorkerSettings(Section):
 
     @field_validator("url")
     @classmethod
-    def _base_url(cls, url: str) -> str:
-        parts = _split_url(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError("must look like http://host:port")
-        if parts.username or parts.password or parts.query:
-            raise ValueError("must hold no credentials or query: use api_key")
-        return url.rstrip("/").removesuffix("/v1")
+    def _url(cls, url: str) -> str:
+        return _base_url(url)
+
+
+class Discovery(Section):
+    dns: list[str] = []
+    interval: float = Field(default=5.0, gt=0)
+
+    @field_validator("dns")
+    @classmethod
+    def _urls(cls, urls: list[str]) -> list[str]:
+        return [_base_url(url) for url in urls]
+
+
+class TenantSettings(Section):
+    name: str = Field(pattern=r"^[\w.@-]{1,64}$")
+    keys: list[Key] = Field(min_length=1)
+    requests_per_minute: int | None = Field(default=None, gt=0)
+    tokens_per_minute: int | None = Field(default=None, gt=0)
+    max_concurrency: int | None = Field(default=None, gt=0)
+    max_priority: int = Field(default=0, ge=-99, le=99)
+    cache_group: str | None = None
+
+    @classmethod
+    def anonymous(cls) -> Self:
+        """Every caller, where there are no keys."""
+        return cls.model_construct(name="", keys=[], max_priority=99)
 
 
 class RedisSettings(Section):
     url: SecretStr | None = None
+    cluster: bool = False
+    sentinels: list[str] = []
+    sentinel_password: SecretStr | None = None
     namespace: str = Field(default="default", pattern=r"^[\w.-]+$")
     sync_interval: float = Field(default=0.025, gt=0)
     timeout: float = Field(default=1.0, gt=0)
@@ -95,6 +133,13 @@ class Settings(Section):
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     workers: list[WorkerSettings] = []
+    worker_api_key: SecretStr | None = None
+    discovery: Discovery = Discovery()
+    processes: int = Field(default=1, ge=1, le=256)
+    api_key: Key | None = None
+    tenants: list[TenantSettings] = []
+    admin_key: Key | None = None
+    allow_public_without_keys: bool = False
     tokenizer: str | None = None
     policy: str = "prefix"
     secret: SecretStr | None = None
@@ -104,6 +149,32 @@ class Settings(Section):
     health: HealthSettings = HealthSettings()
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
+
+    @property
+    def all_tenants(self) -> list[TenantSettings]:
+        lone = [TenantSettings(name="default", keys=[self.api_key])] if self.api_key else []
+        return lone + self.tenants
+
+    @property
+    def secret_bytes(self) -> bytes:
+        return self.secret.get_secret_value().encode() if self.secret else b""
+
+    @model_validator(mode="after")
+    def _safe(self) -> Self:
+        tenants = self.all_tenants
+        if not (tenants or is_loopback(self.host) or self.allow_public_without_keys):
+            raise ValueError(
+                f"{self.host} is not a loopback address, and there are no keys: "
+                "set api_key or tenants, or allow_public_without_keys"
+            )
+        if len({tenant.name for tenant in tenants}) < len(tenants):
+            raise ValueError("two tenants have the same name (api_key's is 'default')")
+        keys = [self.admin_key, *(key for tenant in tenants for key in tenant.keys)]
+        if len(set(keys)) < len(keys):
+            raise ValueError("a key is used twice: each tenant, and the admin, needs its own")
+        if self.processes > 1 and not self.redis.url:
+            raise ValueError("several processes share their tree through Redis: set redis.url")
+        return self
 
     @field_validator("policy")
     @classmethod

@@ -43,7 +43,7 @@ SUITE = (
         data="agent-sessions",
     ),
     Case("documents", "documents", Load(rate=17.1), warmup=200, duration=500),
-    Case("chat", "chat:turns=3,user=500,output=250,think=5", Load(rate=140), 180, 240),
+    Case("chat", "chat:turns=3,user=500,output=250,think=5", Load(rate=149), 180, 240),
     Case(
         "mooncake",
         "mooncake:path={path},loop=true",

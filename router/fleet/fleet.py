@@ -1,47 +1,34 @@
-"""The workers, grouped by the models that they serve, and kept up to date by probes."""
+"""The workers, as they come and go, kept up to date by probes."""
 
 import asyncio
 import logging
 import time
-from dataclasses import dataclass, field
+from collections.abc import Coroutine, Iterable
+from itertools import count
 
 import aiohttp
 import msgspec
-from yarl import URL
 
-from router.fleet.engines import Facts, Model, Prober, Unwell
+from router.fleet.engines import recognise
+from router.fleet.engines.base import Engine, Link, Unwell
 from router.fleet.health import Health
+from router.fleet.pools import Pools
 from router.fleet.readers import Readers
-from router.protocol.errors import ApiError, unknown_model
+from router.fleet.trial import try_out
+from router.fleet.worker import Route, Worker
 from router.scheduling.ledger import Target
 from router.scheduling.scheduler import Scheduler
 from router.settings import Settings, WorkerSettings
 
 log = logging.getLogger(__name__)
 
-
-class Worker:
-    def __init__(self, settings: WorkerSettings, target: Target, health: Health) -> None:
-        self.settings = settings
-        self.target = target
-        self.health = health
-        self.facts: Facts | None = None
-        key = settings.api_key
-        self.headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
-        self._urls: dict[str, URL] = {}
-
-    def url(self, path: str) -> URL:
-        if path not in self._urls:
-            self._urls[path] = URL(self.settings.url + path)
-        return self._urls[path]
-
-
-@dataclass(slots=True)
-class Pool:
-    """The usable workers of one model. Those that name no model are in every pool."""
-
-    model: Model | None
-    targets: list[Target] = field(default_factory=list)
+PROBES_BETWEEN_DESCRIPTIONS = 15
+"""Adapters can be loaded into a running engine, so its models are listed again now and then."""
+# The last four are what an answer of an unexpected shape raises.
+PROBE_ERRORS = (
+    *(aiohttp.ClientError, OSError, Unwell, msgspec.DecodeError),
+    *(LookupError, TypeError, ValueError, AttributeError),
+)
 
 
 class Fleet:
@@ -52,96 +39,150 @@ class Fleet:
         self._scheduler = scheduler
         self._session = session
         self.readers = Readers(settings)
-        self.workers: dict[Target, Worker] = {}
-        self.pools: dict[str, Pool] = {}
-        self._any_model = Pool(None)
-        for entry in settings.workers:
-            target = scheduler.add_target(entry.label)
-            self.workers[target] = Worker(entry, target, Health(settings.health))
+        self.pools = Pools()
+        self.workers: dict[str, Worker] = {}
+        self.routes: dict[Target, Route] = {}
+        self._sources: dict[str, list[WorkerSettings]] = {}
+        self._excluded: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._unprobed: dict[Worker, asyncio.Event] = {}
 
     @property
     def ready(self) -> bool:
-        return any(not worker.health.problem for worker in self.workers.values())
+        return any(not worker.problem for worker in self.workers.values())
 
-    def pool(self, model: str | None) -> Pool:
-        if model is None and len(self.pools) > 1:
-            raise ApiError(400, f"Name a model: one of {', '.join(self.pools)}.", param="model")
-        pool = next(iter(self.pools.values()), None) if model is None else self.pools.get(model)
-        if pool is None and model is not None and self.pools and not self._any_model.targets:
-            raise unknown_model(model, list(self.pools))
-        return pool or self._any_model
+    def set_source(self, source: str, entries: Iterable[WorkerSettings]) -> None:
+        """Replace all that one source lists. Workers that no source lists are drained."""
+        self._sources[source] = list(entries)
+        self._reconcile()
 
-    async def probe_all(self) -> None:
-        await asyncio.gather(*map(self._probe, self.workers.values()))
+    def exclude(self, names: set[str]) -> None:
+        """Drain these, whichever source lists them."""
+        self._excluded = names
+        self._reconcile()
 
-    async def run(self) -> None:
-        await asyncio.gather(*map(self._watch, self.workers.values()))
+    async def first_probes(self) -> None:
+        for probed in list(self._unprobed.values()):
+            await probed.wait()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def report(self, worker: Worker, cause: str, unreachable: bool = False) -> None:
         """A request failed, and the worker was to blame."""
-        before = worker.health.problem
+        before = worker.problem
         if unreachable:
             worker.health.unreachable(cause)
         else:
             worker.health.request_failed(cause, time.monotonic())
         self._settle(worker, before)
 
-    async def _watch(self, worker: Worker) -> None:
-        while True:
-            await asyncio.sleep(self._settings.health.interval)
-            await self._probe(worker)
+    def _reconcile(self) -> None:
+        listed = {entry.label: entry for entries in self._sources.values() for entry in entries}
+        for name, entry in listed.items():
+            if entry.api_key is None:
+                listed[name] = entry.model_copy(update={"api_key": self._settings.worker_api_key})
+        for name in listed.keys() - self._excluded - self.workers.keys():
+            worker = self.workers[name] = Worker(listed[name], Health(self._settings.health))
+            self._unprobed[worker] = asyncio.Event()
+            self._spawn(self._watch(worker))
+        for name, worker in self.workers.items():
+            before = worker.problem
+            worker.draining = name not in listed or name in self._excluded
+            if not worker.draining:
+                worker.configure(listed[name])
+            self._settle(worker, before)
 
-    async def _probe(self, worker: Worker) -> None:
-        prober = Prober(self._session, worker.settings.url, worker.headers)
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _watch(self, worker: Worker) -> None:
+        for number in count():
+            await self._probe(worker, describe=number % PROBES_BETWEEN_DESCRIPTIONS == 0)
+            if probed := self._unprobed.pop(worker, None):
+                probed.set()
+            await asyncio.sleep(self._settings.health.interval)
+            if worker.draining and not any(t.own_load.requests for t in worker.targets):
+                break
+        del self.workers[worker.name]
+        self._set_ranks(worker, 0)
+        self._regroup()
+        log.info("Worker %s has left", worker.name)
+
+    async def _probe(self, worker: Worker, describe: bool) -> None:
+        # A worker that was away may have come back as something else.
+        engine = None if describe or worker.health.problem else worker.engine
         try:
             async with asyncio.timeout(self._settings.health.timeout):
-                # A worker that was away may have come back as something else.
-                known = None if worker.health.problem else worker.facts
-                facts = known or await prober.describe()
-                await prober.check(facts)
-        except (aiohttp.ClientError, OSError, Unwell, msgspec.DecodeError, KeyError) as error:
-            before = worker.health.problem
+                link = Link(self._session, worker.settings.url, worker.headers)
+                engine = engine or await recognise(link)
+                await engine.check()
+        except PROBE_ERRORS as error:
+            before = worker.problem
             worker.health.probe_failed(str(error) or "its health check timed out")
         else:
-            if facts is not known:
-                await self.readers.prepare(facts.models)
-            self._adopt(worker, facts)
-            before = worker.health.problem
+            if engine is not worker.engine:
+                await self.readers.prepare(engine.facts.models)
+            self._adopt(worker, engine)
+            before = worker.problem
             worker.health.probe_passed(time.monotonic())
+            if before and not worker.problem and type(engine) is not Engine:
+                self._spawn(self._try_out(worker, engine))
         self._settle(worker, before)
 
-    def _adopt(self, worker: Worker, facts: Facts) -> None:
-        worker.facts = facts
-        worker.target.block_size = facts.block_size
-        self._scheduler.observe(worker.target, facts.gauges)
-        tree, shelf = self._settings.tree, worker.target.shelf
+    def _adopt(self, worker: Worker, engine: Engine) -> None:
+        facts, tree = engine.facts, self._settings.tree
+        changed = engine is not worker.engine or len(facts.ranks) != len(worker.targets)
+        worker.engine = engine
+        if changed:
+            self._set_ranks(worker, len(facts.ranks))
+            self._regroup()
         tokens = worker.settings.cache_tokens or facts.cache_tokens or tree.default_cache_tokens
         described = (tokens // tree.block_size, facts.generation)
-        if described != (shelf.capacity, shelf.generation):
-            self._scheduler.tree.describe(shelf, *described)
+        for target, gauges in zip(worker.targets, facts.ranks, strict=True):
+            target.block_size = facts.block_size
+            if described != (target.shelf.capacity, target.shelf.generation):
+                self._scheduler.tree.describe(target.shelf, *described)
+            self._scheduler.observe(target, gauges)
+
+    def _set_ranks(self, worker: Worker, ranks: int) -> None:
+        if ranks == len(worker.targets):
+            return
+        for target in worker.targets:
+            del self.routes[target]
+            self._scheduler.remove_target(target)
+        worker.targets = []
+        for rank in range(ranks):
+            route = Route(worker, rank if ranks > 1 else None)
+            target = self._scheduler.add_target(
+                f"{worker.name}#{rank}" if ranks > 1 else worker.name
+            )
+            worker.targets.append(target)
+            self.routes[target] = route
+
+    async def _try_out(self, worker: Worker, engine: Engine) -> None:
+        try:
+            async with asyncio.timeout(self._settings.timeouts.idle):
+                worker.notes = await try_out(engine, self.readers.get(engine.facts.models[0]))
+        except PROBE_ERRORS:
+            return  # Real requests will show whether it is broken.
+        for note in worker.notes:
+            log.warning("Worker %s: %s", worker.name, note)
 
     def _settle(self, worker: Worker, before: str | None) -> None:
-        name, problem = worker.target.name, worker.health.problem
-        if problem == before:
+        if worker.problem == before:
             return
-        if problem:
-            log.warning("Worker %s is out of service: %s", name, problem)
-        else:
-            log.info("Worker %s is in service", name)
+        if worker.problem:
+            log.warning("Worker %s is out of service: %s", worker.name, worker.problem)
+        elif worker.engine:
+            lacks = "".join(f"; it lacks {flag}" for flag in worker.lacks)
+            log.info("Worker %s (%s) is in service%s", worker.name, worker.engine.name, lacks)
         self._regroup()
 
     def _regroup(self) -> None:
-        # Lists are changed in place, as waiting requests hold them.
-        known = [(w, w.facts.models) for w in self.workers.values() if w.facts]
-        models = {model.name: model for _, served in known for model in served}
-        for pool in (*self.pools.values(), self._any_model):
-            pool.targets.clear()
-        self.pools = {name: self.pools.get(name) or Pool(None) for name in models}
-        for name, pool in self.pools.items():
-            pool.model = models[name]
-        for worker, served in known:
-            if not worker.health.problem:
-                own = [self.pools[model.name] for model in served]
-                for pool in own or (*self.pools.values(), self._any_model):
-                    pool.targets.append(worker.target)
+        self.pools.regroup(self.workers.values())
         self._scheduler.fleet_changed()

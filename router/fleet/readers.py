@@ -3,9 +3,10 @@
 import asyncio
 import logging
 
-from router.fleet.engines import Model
+from router.fleet.engines.base import Model
 from router.settings import Settings
 from router.tokenizer.blocks import BlockHasher
+from router.tokenizer.dialect import SGLANG, VLLM, Dialect
 from router.tokenizer.model import ModelTokenizer
 from router.tokenizer.reader import PromptReader
 
@@ -17,28 +18,29 @@ LOAD_PATIENCE = 30.0
 
 class Readers:
     def __init__(self, settings: Settings) -> None:
-        secret = settings.secret.get_secret_value() if settings.secret else ""
-        self._hasher = BlockHasher(settings.tree.block_size, secret.encode())
+        self.hasher = BlockHasher(settings.tree.block_size, settings.secret_bytes)
         self._override = settings.tokenizer
         self._cache_bytes = settings.limits.tokenizer_cache_bytes
-        self._text = PromptReader(None, self._hasher, self._cache_bytes)
-        self._loaded: dict[str | None, PromptReader] = {}
+        self._text = PromptReader(None, self.hasher, self._cache_bytes)
+        self._loaded: dict[tuple[str | None, Dialect], PromptReader] = {}
+        self._warned = False
         self._loading: dict[str, asyncio.Task[None]] = {}
 
     def get(self, model: Model | None) -> PromptReader:
-        return self._loaded.get(self._source(model), self._text)
+        return self._loaded.get((self._source(model), model.dialect if model else VLLM), self._text)
 
     async def prepare(self, models: list[Model]) -> None:
         sources = {source for model in (None, *models) if (source := self._source(model))}
-        if not sources:
+        if not sources and not self._warned:
+            self._warned = True
             log.warning("A worker names no model, so routing hashes text: set --tokenizer")
-            return
         for source in sources - self._loading.keys():
             self._loading[source] = asyncio.create_task(self._load(source))
-        await asyncio.wait([self._loading[source] for source in sources], timeout=LOAD_PATIENCE)
+        if loading := [self._loading[source] for source in sources]:
+            await asyncio.wait(loading, timeout=LOAD_PATIENCE)
 
     def _source(self, model: Model | None) -> str | None:
-        return self._override or (model.tokenizer or model.name if model else None)
+        return self._override or (model.tokenizer if model else None)
 
     async def _load(self, source: str) -> None:
         try:
@@ -50,4 +52,6 @@ class Readers:
                 str(error).partition("\n")[0],
             )
         else:
-            self._loaded[source] = PromptReader(tokenizer, self._hasher, self._cache_bytes)
+            for dialect in (VLLM, SGLANG):
+                reader = PromptReader(tokenizer, self.hasher, self._cache_bytes, dialect)
+                self._loaded[source, dialect] = reader

@@ -6,6 +6,7 @@ from itertools import count
 import msgspec
 
 from router.index.tree import Claim, PrefixTree, Shelf
+from router.tokenizer.blocks import HASH_BYTES, cut_blocks
 
 
 class Change(msgspec.Struct, array_like=True, tag=True):
@@ -35,13 +36,29 @@ class Expired(Change):
     """Gateways share no clock, so times travel as ages."""
 
 
-AnyChange = Claimed | Released | Described | Expired
+class Spared(Change):
+    worker: str
+    spare: int
+
+
+class Confirmed(Change):
+    worker: str
+    hashes: bytes
+
+
+class Evicted(Change):
+    worker: str
+    hashes: bytes
+
+
+AnyChange = Claimed | Released | Described | Expired | Spared | Confirmed | Evicted
 
 
 class SharedTree(PrefixTree):
     def __init__(self, default_capacity: int) -> None:
         super().__init__(default_capacity)
         self.outbox: list[AnyChange] = []
+        self._confirmed: dict[tuple[Shelf, bytes], bytes] = {}
         self._numbers = count()
         self._own: dict[int, int] = {}
         self._theirs: defaultdict[str, dict[int, Claim]] = defaultdict(dict)
@@ -64,6 +81,27 @@ class SharedTree(PrefixTree):
         self.outbox.append(Expired(shelf.name, now - before))
         super().correct(shelf, before, now)
 
+    def set_spare(self, shelf: Shelf, spare: int) -> None:
+        self.outbox.append(Spared(shelf.name, spare))
+        super().set_spare(shelf, spare)
+
+    def confirm(self, shelf: Shelf, hashes: bytes, now: float) -> None:
+        # A growing answer is confirmed block by block. Only the longest is worth passing on.
+        self._confirmed.pop((shelf, self.root.follow(hashes)[0].name), None)
+        self._confirmed[shelf, hashes[-HASH_BYTES:]] = hashes
+        super().confirm(shelf, hashes, now)
+
+    def post_confirmed(self) -> None:
+        """Pass on those of the stored prefixes that the workers still hold."""
+        for (shelf, _), hashes in self._confirmed.items():
+            if blocks := self.match(hashes).get(shelf):
+                self.outbox.append(Confirmed(shelf.name, cut_blocks(hashes, 0, blocks)))
+        self._confirmed.clear()
+
+    def remove(self, shelf: Shelf, hashes: bytes) -> None:
+        self.outbox.append(Evicted(shelf.name, hashes))
+        super().remove(shelf, hashes)
+
     def apply(self, gateway: str, change: AnyChange, now: float) -> None:
         """Make another gateway's change, without passing it on."""
         match change:
@@ -77,6 +115,12 @@ class SharedTree(PrefixTree):
                 super().describe(self.shelf(worker), capacity, generation)
             case Expired(worker, age):
                 self.expire(self.shelf(worker), now - age)
+            case Spared(worker, spare):
+                super().set_spare(self.shelf(worker), spare)
+            case Confirmed(worker, hashes):
+                super().confirm(self.shelf(worker), hashes, now)
+            case Evicted(worker, hashes):
+                super().remove(self.shelf(worker), hashes)
 
     def release_departed(self, alive: set[str], now: float) -> None:
         """End the claims of gateways that will never end them."""

@@ -25,7 +25,7 @@ class SavedNode(msgspec.Struct, array_like=True):
 
 
 _decode_node = msgspec.msgpack.Decoder(SavedNode).decode
-_decode_workers = msgspec.msgpack.Decoder(dict[str, tuple[int, str]]).decode
+_decode_workers = msgspec.msgpack.Decoder(dict[str, tuple[int, str, int]]).decode
 
 
 def all_nodes(tree: PrefixTree) -> Iterator[Node]:
@@ -46,7 +46,7 @@ def save_node(node: Node, clock_offset: float) -> bytes:
 
 def save_workers(tree: PrefixTree) -> bytes:
     shelves = [shelf for shelf in tree.shelves.values() if shelf.size]
-    return msgspec.msgpack.encode({s.name: (s.capacity, s.generation) for s in shelves})
+    return msgspec.msgpack.encode({s.name: (s.capacity, s.generation, s.spare) for s in shelves})
 
 
 def restore(tree: PrefixTree, fields: dict[bytes, bytes], clock_offset: float) -> Iterator[None]:
@@ -69,13 +69,13 @@ def restore(tree: PrefixTree, fields: dict[bytes, bytes], clock_offset: float) -
 def _current_workers(tree: PrefixTree, saved: bytes | None) -> set[str]:
     """The saved workers that have not been seen to empty their caches since."""
     workers = _decode_workers(saved) if saved else {}
-    for name, (capacity, generation) in workers.items():
+    for name, (capacity, generation, spare) in workers.items():
         if name not in tree.shelves:
             shelf = tree.shelf(name)
-            shelf.capacity, shelf.generation = capacity, generation
+            shelf.capacity, shelf.generation, shelf.spare = capacity, generation, spare
     return {
         name
-        for name, (_, generation) in workers.items()
+        for name, (_, generation, _) in workers.items()
         if tree.shelves[name].generation in ("", generation)
     }
 

@@ -2,10 +2,9 @@
 
 from importlib.resources import files
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from redis.asyncio import Redis
-
+from router.index.connect import connect
 from router.settings import RedisSettings
 
 FORMAT_VERSION = 1
@@ -24,8 +23,7 @@ class News(NamedTuple):
 
 class RedisStore:
     def __init__(self, settings: RedisSettings) -> None:
-        assert settings.url is not None
-        self._redis: Any = Redis.from_url(settings.url.get_secret_value())
+        self._redis = connect(settings)
         self._lease_ms = round(settings.lease * 1000)
         # The braces put every key in one cluster slot, as scripts require.
         prefix = f"prefixgate:v{FORMAT_VERSION}:{{{settings.namespace}}}"

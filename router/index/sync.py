@@ -11,36 +11,45 @@ import time
 from collections import deque
 from collections.abc import Awaitable
 from itertools import islice
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import msgspec
-from redis.exceptions import RedisError
+from redis.exceptions import RedisClusterException, RedisError
 
 from router.index import snapshot
 from router.index.shared import AnyChange, SharedTree
 from router.index.store import News, RedisStore
-from router.scheduling.ledger import Ledger, Load
 from router.settings import RedisSettings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SAVE_INTERVAL = 1.0
+CONFIRM_INTERVAL = 0.25
 SAVES_OF_FEED_KEPT = 5
 NODES_AT_ONCE = 500
 
 _decode_changes = msgspec.msgpack.Decoder(list[AnyChange]).decode
-_decode_load = msgspec.msgpack.Decoder(dict[str, Load]).decode
+
+
+class Reporter(Protocol):
+    """What a gateway tells the others at each exchange. It lapses if the gateway dies."""
+
+    def tell(self) -> bytes: ...
+    def hear(self, others: dict[str, bytes]) -> None: ...
 
 
 class Sync:
-    def __init__(self, settings: RedisSettings, tree: SharedTree, ledger: Ledger) -> None:
+    def __init__(self, settings: RedisSettings, tree: SharedTree, reporter: Reporter) -> None:
         self._settings = settings
         self._tree = tree
-        self._ledger = ledger
+        self._reporter = reporter
         self._store = RedisStore(settings)
         self.connected: bool | None = None
+        self.is_keeper = False
+        """It stays as it was while Redis is away, so the keeper goes on following events."""
         self._name = secrets.token_hex(6)
+        self._confirm_due = 0.0
         self._epoch: bytes | None = None
         self._cursor = 0
         self._must_load = True
@@ -48,7 +57,8 @@ class Sync:
         self._saved_positions = deque([0], maxlen=SAVES_OF_FEED_KEPT)
 
     async def run(self) -> None:
-        while True:
+        task = asyncio.current_task()
+        while task and not task.cancelling():  # The Redis client can swallow a cancellation.
             await asyncio.sleep(self._settings.sync_interval if self.connected else 0.25)
             await self.step()
 
@@ -57,8 +67,9 @@ class Sync:
             if self._must_load:
                 await self._load()
             news = await self._exchange()
-            await self._keep(bool(news.is_keeper))
-        except (RedisError, OSError, msgspec.DecodeError) as error:
+            self.is_keeper = bool(news.is_keeper)
+            await self._keep()
+        except (RedisError, RedisClusterException, OSError, msgspec.DecodeError) as error:
             self._lose(error)
         else:
             if not self.connected:
@@ -87,9 +98,12 @@ class Sync:
         self._epoch, self._cursor, self._must_load = epoch, position, False
 
     async def _exchange(self) -> News:
+        if time.monotonic() >= self._confirm_due:
+            self._confirm_due = time.monotonic() + CONFIRM_INTERVAL
+            self._tree.post_confirmed()
         outbox, self._tree.outbox = self._tree.outbox, []
         changes = msgspec.msgpack.encode(outbox) if outbox else b""
-        load = msgspec.msgpack.encode(self._ledger.own_loads())
+        load = self._reporter.tell()
         news = await self._patiently(self._store.exchange(self._name, changes, load, self._cursor))
         now = time.monotonic()
         if news.epoch != self._epoch or news.first <= self._cursor:
@@ -105,14 +119,15 @@ class Sync:
         for gateway, batch in news.changes:
             for change in _decode_changes(batch):
                 self._tree.apply(gateway.decode(), change, now)
-        self._tree.release_departed({gateway.decode() for gateway, _ in news.loads}, now)
-        self._ledger.set_others([_decode_load(load) for _, load in news.loads])
+        others = {gateway.decode(): report for gateway, report in news.loads}
+        self._tree.release_departed(set(others), now)
+        self._reporter.hear(others)
         return news
 
-    async def _keep(self, is_keeper: bool) -> None:
+    async def _keep(self) -> None:
         """As the keeper, save what changed. A new keeper's copy replaces the saved one."""
         tree = self._tree
-        if not is_keeper or self._must_load:
+        if not self.is_keeper or self._must_load:
             tree.changed = None
             return
         afresh = tree.changed is None
@@ -137,10 +152,11 @@ class Sync:
         self.connected = False
         # Changes were lost, releases among them. Under a new name, the old name's claims lapse.
         self._name = secrets.token_hex(6)
+        self._tree.post_confirmed()
         self._tree.outbox.clear()
         self._tree.changed = None
         self._tree.release_departed(set(), time.monotonic())
-        self._ledger.set_others([])
+        self._reporter.hear({})
 
 
 def _clock_offset() -> float:

@@ -34,6 +34,8 @@ class Shelf:
     name: str
     capacity: int
     generation: str = ""
+    spare: int = 0
+    """Room beyond `capacity`, given while the worker's own events say what it evicts."""
     size: int = 0
     claimed: int = 0
     """The part of `size` that running requests use."""
@@ -159,8 +161,32 @@ class PrefixTree:
         self.expire(shelf, before)
 
     def trim(self, shelf: Shelf) -> None:
-        if shelf.size > shelf.capacity:
-            self._evict(shelf, shelf.size - shelf.capacity)
+        if (excess := shelf.size - shelf.capacity - shelf.spare) > 0:
+            self._evict(shelf, excess)
+
+    def set_spare(self, shelf: Shelf, spare: int) -> None:
+        shelf.spare = spare
+        self.trim(shelf)
+
+    def confirm(self, shelf: Shelf, hashes: bytes, now: float) -> None:
+        """The worker says that it has stored a prefix."""
+        self.store(shelf, hashes, 0, now)
+        self.trim(shelf)
+
+    def remove(self, shelf: Shelf, hashes: bytes) -> None:
+        """The worker says that it has evicted the last of these blocks, so all below is useless."""
+        node, depth = self.root.follow(hashes)
+        hold = node.holders.get(shelf)
+        if depth * HASH_BYTES < len(hashes) or hold is None or hold.claims:
+            return  # A request that is on its way will compute it again.
+        if node.start < depth - 1:
+            self._split(node, depth - 1)
+        held = [node]
+        for upper in held:
+            held += [child for child in upper.children.values() if shelf in child.holders]
+        for lower in reversed(held):
+            above = self._drop(shelf, lower)
+        self._next_to_go(shelf, above)
 
     def _claim(self, shelf: Shelf, hashes: bytes, now: float) -> Claim:
         claim = Claim(shelf, hashes, self._grow(cut_blocks(hashes, 0, shelf.capacity)))

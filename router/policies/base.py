@@ -36,6 +36,8 @@ class Decision(NamedTuple):
     target: Target
     hits: Hits
     reason: str = "policy"
+    work: float = 0.0
+    """Its expected GPU time, for a policy that shares that out between tenants."""
 
 
 class Policy:
@@ -93,6 +95,12 @@ class Policy:
 
     def observed(self, target: Target) -> None:
         """A worker's gauges are new."""
+
+    def served_elsewhere(self, tenant: str, work: float) -> None:
+        """Another gateway has started this much of a tenant's work."""
+
+    def forget(self, target: Target) -> None:
+        """A worker has left."""
 
     def cheapest(self, targets: Iterable[Target], cost: Callable[[Target], Any]) -> Target:
         """The target of least cost. Ties are drawn by lot, so that they do not herd."""

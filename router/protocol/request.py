@@ -7,6 +7,8 @@ import msgspec
 from router.protocol.errors import ApiError
 
 Fields = dict[str, Any]
+ABSENT = object()
+"""As a change: leave the field out."""
 _decode_fields = msgspec.json.Decoder(Fields).decode
 _decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -23,7 +25,10 @@ def parse_body(body: bytes) -> Fields:
 
 def with_fields(body: bytes, changes: Fields) -> bytes:
     """`body` with some top-level fields replaced. Every other value keeps its exact bytes."""
-    return msgspec.json.encode(_decode_raw(body) | changes)
+    fields = _decode_raw(body) | changes
+    return msgspec.json.encode(
+        {name: value for name, value in fields.items() if value is not ABSENT}
+    )
 
 
 def wants_usage(fields: Fields) -> bool:

@@ -1,14 +1,16 @@
 """One request's state, from its arrival to its record."""
 
+import asyncio
 import time
 from dataclasses import dataclass, field
 
 from starlette.types import Send
 
 from router.protocol.asgi import Header
-from router.protocol.request import Fields
+from router.protocol.request import Fields, with_fields
 from router.protocol.usage import add_cached, estimated_usage, reported_cached, whole_number
 from router.scheduling.job import Counts, Job, Placement
+from router.tenants.tenant import Tenant
 
 
 @dataclass(slots=True)
@@ -18,8 +20,15 @@ class Exchange:
     send: Send
     arrived: float
     trace_headers: dict[str, str] = field(default_factory=dict)
+    priority: bytes = b"0"
+    tenant: Tenant | None = None
     body: bytes = b""
-    """What goes to the worker."""
+    changes: Fields = field(default_factory=dict)
+    """To the body, on its way to the worker."""
+    salt: str | None = None
+    """Set where tenants are kept apart."""
+    conceal_beyond: int | None = None
+    """Set where the worker cannot: the hit that the tenant's own traffic explains."""
     model: str = ""
     """The served model's name: never a client's own text."""
     wants_usage: bool = False
@@ -27,10 +36,39 @@ class Exchange:
     job: Job | None = None
     placement: Placement | None = None
     """The latest attempt's."""
+    decided: asyncio.Event | None = None
     counts: Counts | None = None
+    streamed_events: int = 0
     responding: bool = False
     """Bytes have gone to the client, so there can be no retry."""
     outcome: str = "ok"
+
+    def wake(self, job: Job) -> None:
+        if self.decided:
+            self.decided.set()
+
+    def begin(self, job: Job, placement: Placement) -> None:
+        assert self.tenant is not None
+        if self.placement is None:
+            self.tenant.spend(job.prompt.tokens)
+        self.tenant.spending.work += placement.work
+        self.placement = placement
+
+    def settle(self) -> None:
+        """Close the tenant's account of this request, and let go of what refers back to it."""
+        if self.tenant:
+            self.tenant.spend(self.counts.output if self.counts else self.streamed_events)
+            self.tenant.leave()
+        if self.job:
+            self.job.on_decided = _nothing
+
+    def body_for(self, salts: bool) -> bytes:
+        assert self.placement is not None
+        changes = self.changes
+        if self.salt and salts:
+            changes = changes | {"cache_salt": self.salt}
+        self.conceal_beyond = self.placement.predicted if self.salt and not salts else None
+        return with_fields(self.body, changes) if changes else self.body
 
     def headers(self) -> list[Header]:
         headers = [(b"x-request-id", self.request_id.encode())]
@@ -57,3 +95,7 @@ class Exchange:
         if placement.first_token is not None:
             usage.setdefault("decoding_time", round(time.monotonic() - placement.first_token, 6))
         return usage
+
+
+def _nothing(job: Job) -> None:
+    pass

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from router.fleet.fleet import Fleet
 from router.proxy.exchange import Exchange
+from router.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +19,9 @@ WARNING_INTERVAL = 60.0
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_FleetGauges(fleet))
+        self.registry.register(_FleetGauges(fleet, scheduler))
         self._requests = self._counter("requests", "Requests, by how they ended", "outcome")
         self._tokens = self._counter("tokens", "Tokens: prompt, cached, predicted, output", "kind")
         self._doubts = self._counter("routing_doubts", "Requests routed on doubtful hashes", "why")
@@ -66,8 +67,8 @@ class Metrics:
 
 
 class _FleetGauges(Collector):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
+        self._fleet, self._scheduler = fleet, scheduler
 
     def collect(self) -> Iterator[Metric]:
         def gauge(name: str, about: str) -> GaugeMetricFamily:
@@ -77,9 +78,12 @@ class _FleetGauges(Collector):
         requests = gauge("requests", "Requests in flight, from every gateway")
         prefill = gauge("prefill_tokens", "Uncached prompt tokens in flight")
         cache = gauge("cache_ratio", "How full the tree believes the cache to be")
-        for target, worker in self._fleet.workers.items():
-            up.add_metric([target.name], not worker.health.problem)
+        for worker in self._fleet.workers.values():
+            up.add_metric([worker.name], not worker.problem)
+        for target in self._fleet.routes:
             requests.add_metric([target.name], target.load.requests)
             prefill.add_metric([target.name], target.load.prefill)
             cache.add_metric([target.name], target.shelf.size / max(target.shelf.capacity, 1))
         yield from (up, requests, prefill, cache)
+        held = len(self._scheduler.held)
+        yield GaugeMetricFamily("prefixgate_held_requests", "Requests in the queue", held)

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
-from router.fleet.fleet import Worker
+from router.fleet.worker import Route
 from router.protocol.asgi import EVENT_STREAM, ClientLeft, Header, respond
 from router.protocol.errors import ApiError
 from router.protocol.request import Fields, with_fields
-from router.protocol.sse import encode_event
+from router.protocol.sse import encode_event, event_data, split_events
 from router.proxy.exchange import Exchange
 from router.proxy.stream import CompletionStream
 from router.scheduling.scheduler import Scheduler
 from router.settings import Timeouts
+from router.tenants.isolation import conceal
 
 LONGEST_EVENT = 64 * 2**20
 BUSY = (429, 503)
@@ -73,20 +74,21 @@ class Relay:
         self._scheduler = scheduler
         self._timeouts = timeouts
 
-    async def attempt(self, exchange: Exchange, worker: Worker) -> None:
+    async def attempt(self, exchange: Exchange, route: Route) -> None:
         """Raises `WorkerFailed`; `exchange.responding` then says whether a retry is possible."""
+        worker = route.worker
         headers = {
             "Content-Type": "application/json",
             "X-Request-Id": exchange.request_id,
             **exchange.trace_headers,
-            **worker.headers,
+            **route.headers,
         }
         response = None
         try:
             async with asyncio.timeout(self._timeouts.first_byte) as patience:
                 response = await self._session.post(
                     worker.url(exchange.path),
-                    data=exchange.body,
+                    data=exchange.body_for(bool(worker.engine and worker.engine.salts)),
                     headers=headers,
                     allow_redirects=False,
                 )
@@ -113,7 +115,7 @@ class Relay:
             except (ValueError, RecursionError) as error:
                 raise WorkerFailed("its answer was not a JSON object") from error
             usage = exchange.annotate(answer.usage, len(answer.choices) // 4)
-            reply.body = with_fields(reply.body, {"usage": usage})
+            reply.body = _concealed(exchange, with_fields(reply.body, {"usage": usage}))
         else:
             exchange.outcome = "rejected"
         await send_reply(exchange, reply)
@@ -128,6 +130,9 @@ class Relay:
             events = stream.feed(data)
             if not events and stream.framer.buffered > LONGEST_EVENT:
                 raise WorkerFailed("it sent an endless event")
+            exchange.streamed_events = stream.events
+            if exchange.conceal_beyond is not None:
+                events = _concealed_events(exchange, events)
             if not exchange.responding:
                 # Until there is output nothing is sent, so another worker can still take over.
                 if not stream.events and not stream.closed:
@@ -150,7 +155,7 @@ class Relay:
         else:
             if not stream.complete:
                 raise WorkerFailed("its stream ended early")
-            events = stream.close()
+            events = _concealed_events(exchange, stream.close())
         if stream.failed:
             exchange.outcome = "error"
         await send({"type": "http.response.body", "body": events})
@@ -172,6 +177,24 @@ async def send_reply(exchange: Exchange, reply: Reply) -> None:
 async def end_in_error(exchange: Exchange, error: ApiError) -> None:
     """End a stream with the event that makes OpenAI's clients raise."""
     await exchange.send({"type": "http.response.body", "body": encode_event(error.payload())})
+
+
+def _concealed(exchange: Exchange, answer: bytes) -> bytes:
+    if exchange.conceal_beyond is None or answer == b"[DONE]":
+        return answer
+    try:
+        fields = msgspec.json.decode(answer, type=Fields)
+    except (ValueError, RecursionError) as error:
+        raise WorkerFailed("its answer was not JSON") from error
+    conceal(fields, exchange.conceal_beyond)
+    return msgspec.json.encode(fields)
+
+
+def _concealed_events(exchange: Exchange, events: bytes) -> bytes:
+    if exchange.conceal_beyond is None:
+        return events
+    payloads = filter(None, map(event_data, split_events(events)))
+    return b"".join(b"data: %b\n\n" % _concealed(exchange, data) for data in payloads)
 
 
 async def _drain(response: aiohttp.ClientResponse) -> None:

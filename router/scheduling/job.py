@@ -22,6 +22,7 @@ class Placement:
     prefill: int
     """What this request still adds to its worker's prefill load."""
     reason: str
+    work: float
     first_token: float | None = None
 
 

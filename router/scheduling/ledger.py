@@ -28,7 +28,6 @@ class Gauges(NamedTuple):
     waiting: int = 0
     cache_use: float = 0.0
     """The share of its cache that running requests hold."""
-    waiting_tokens: int | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -27,6 +27,17 @@ class Scheduler:
         target = self.ledger.targets[name] = Target(name, self.tree.shelf(name))
         return target
 
+    def remove_target(self, target: Target) -> None:
+        del self.ledger.targets[target.name]
+        self.policy.forget(target)
+        self.tree.expire(target.shelf, self.clock())
+
+    def forget_idle(self, seconds: float) -> None:
+        for shelf in list(self.tree.shelves.values()):
+            self.tree.expire(shelf, self.clock() - seconds)
+            if not shelf.size and shelf.name not in self.ledger.targets:
+                del self.tree.shelves[shelf.name]
+
     def observe(self, target: Target, gauges: Gauges) -> None:
         target.gauges = gauges
         self.policy.observed(target)
@@ -78,8 +89,9 @@ class Scheduler:
         self.policy.ended(job, placement, counts)
         if counts is not None:
             correct_tree(self.tree, job, placement, counts, self.block_size, now)
-            partial = job.prompt.tokens % self.block_size
-            self.tree.release(placement.claim, (partial + counts.output) // self.block_size, now)
+            output = (job.prompt.tokens % self.block_size + counts.output) // self.block_size
+            # Where there are cache events, they report the output's blocks themselves.
+            self.tree.release(placement.claim, 0 if placement.target.shelf.spare else output, now)
         else:
             self.tree.release(placement.claim, None if placement.first_token is None else 0, now)
         self._release()
@@ -94,13 +106,15 @@ class Scheduler:
                 self._start(decision)
 
     def _start(self, decision: Decision) -> None:
-        job, target, hits, reason = decision
+        job, target, hits, reason, work = decision
         self._unhold(job)
         now, tokens = self.clock(), job.prompt.tokens
         predicted = _reusable(hits[target], tokens, target)
         claim = self.tree.claim(target.shelf, job.prompt.hashes, now)
         best = _reusable(max(hits.values()), tokens, target)
-        job.placement = Placement(target, claim, now, predicted, best, tokens - predicted, reason)
+        job.placement = Placement(
+            target, claim, now, predicted, best, tokens - predicted, reason, work
+        )
         target.charge(1, tokens - predicted, tokens)
         self.policy.started(job, job.placement)
         job.on_decided(job)

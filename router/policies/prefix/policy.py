@@ -116,7 +116,7 @@ class PrefixPolicy(Policy):
             reason = "spill"
         else:
             reason = "match" if verdict.best else "cold"
-        return Decision(job, quote.target, hits, reason)
+        return Decision(job, quote.target, hits, reason, quote.work)
 
     def _hold(self, job: Job, verdict: Verdict, now: float) -> None:
         waiter = Waiter(job, verdict.quote)
@@ -165,6 +165,13 @@ class PrefixPolicy(Policy):
             self.model.answered(output)
             self.pressure.served(job, placement, output, now)
         self.pressure.forget(job)
+
+    def served_elsewhere(self, tenant: str, work: float) -> None:
+        self._held.charge(tenant, work)
+
+    def forget(self, target: Target) -> None:
+        if not target.own_load.requests:
+            self.model.workers.pop(target.shelf, None)
 
     def observed(self, target: Target) -> None:
         self.model.workers[target.shelf].observed(target, self.context.block_size)

@@ -1,0 +1,62 @@
+"""`/admin/*` and `/metrics`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import ValidationError
+
+from router.admin.status import status
+from router.gateway import Gateway
+from router.protocol.asgi import read_body
+from router.protocol.errors import ApiError
+from router.protocol.keys import presented_key
+from router.protocol.request import parse_body
+from router.settings import WorkerSettings
+
+LARGEST_BODY = 4096
+
+
+def admin_routes(gateway: Callable[[], Gateway]) -> APIRouter:
+    async def authorize(request: Request) -> None:
+        changes = request.method != "GET"
+        gateway().tenants.authorize_admin(presented_key(request.scope), changes)
+
+    routes = APIRouter(dependencies=[Depends(authorize)])
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        text = generate_latest(gateway().metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    @routes.get("/admin/status")
+    async def show() -> dict[str, Any]:
+        return status(gateway())
+
+    @routes.post("/admin/workers", status_code=202)
+    async def add(request: Request) -> dict[str, str]:
+        entry = _worker(parse_body(await read_body(request.scope, request.receive, LARGEST_BODY)))
+        gateway().roster.give(entry.label, entry.url)
+        return {"name": entry.label}
+
+    @routes.delete("/admin/workers/{name:path}", status_code=202)
+    async def drain(name: str) -> dict[str, str]:
+        if name not in gateway().fleet.workers:
+            raise ApiError(404, f"There is no worker named {name[:200]!r}.")
+        gateway().roster.give(name, None)
+        return {"name": name}
+
+    return routes
+
+
+def _worker(fields: dict[str, Any]) -> WorkerSettings:
+    if others := fields.keys() - {"url", "name"}:
+        message = "Give `url`, and `name` if you like. The key comes from worker_api_key."
+        raise ApiError(400, message, param=min(others)[:100])
+    try:
+        return WorkerSettings(**fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        raise ApiError(400, f"`{name}`: {problem['msg']}.", param=name) from None

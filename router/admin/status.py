@@ -1,0 +1,46 @@
+"""The state of the fleet, for people and their tools. It holds no secret and no prompt."""
+
+from typing import Any
+
+from router.fleet.worker import Worker
+from router.gateway import Gateway
+from router.scheduling.ledger import Target
+
+
+def status(gateway: Gateway) -> dict[str, Any]:
+    sync = gateway.sync
+    return {
+        "policy": gateway.settings.policy,
+        "redis": "off" if sync is None else "connected" if sync.connected else "unavailable",
+        "held": len(gateway.scheduler.held),
+        "workers": [_worker(gateway, worker) for worker in gateway.fleet.workers.values()],
+    }
+
+
+def _worker(gateway: Gateway, worker: Worker) -> dict[str, Any]:
+    engine = worker.engine
+    models = engine.facts.models if engine else []
+    tokenized = gateway.fleet.readers.get(models[0] if models else None).tokenizer
+    return {
+        "name": worker.name,
+        "url": worker.settings.url,
+        "engine": engine.name if engine else None,
+        "models": [model.name for model in models],
+        "problem": worker.problem,
+        "matching": "tokens" if tokenized else "text",
+        "lacks": worker.lacks,
+        "notes": worker.notes,
+        "ranks": [_rank(target, gateway.settings.tree.block_size) for target in worker.targets],
+    }
+
+
+def _rank(target: Target, block_size: int) -> dict[str, Any]:
+    shelf = target.shelf
+    return {
+        "name": target.name,
+        "view": "exact" if shelf.spare else "approximate",
+        "requests": target.load.requests,
+        "prefill_tokens": target.load.prefill,
+        "held_tokens": shelf.size * block_size,
+        "cache_tokens": shelf.capacity * block_size,
+    }

@@ -1,0 +1,112 @@
+"""What the gateway asks of a worker, and how a plain OpenAI server answers."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import aiohttp
+import msgspec
+
+from router.scheduling.ledger import Gauges
+from router.tokenizer.dialect import VLLM, Dialect
+
+Card = dict[str, Any]
+
+
+class Unwell(Exception):
+    """A worker answered, but not in a way that lets it serve."""
+
+
+@dataclass(slots=True)
+class Model:
+    name: str
+    tokenizer: str
+    cache_name: str
+    """The same for all the aliases of one set of weights, and different for each adapter."""
+    context_tokens: int | None
+    dialect: Dialect
+    card: Card
+
+
+class EventSource(NamedTuple):
+    """A ZMQ publisher of cache events, with its addresses as the engine gives them."""
+
+    endpoint: str
+    replay_endpoint: str | None = None
+
+
+@dataclass(slots=True)
+class Facts:
+    """What a worker tells of itself. It may tell nothing."""
+
+    models: list[Model]
+    block_size: int | None = None
+    cache_tokens: int | None = None
+    """Of one rank."""
+    generation: str = ""
+    ranks: list[Gauges] = field(default_factory=lambda: [Gauges()])
+    """One for each data-parallel rank, as each has a cache of its own."""
+    events: list[EventSource] = field(default_factory=list)
+    lacks: list[str] = field(default_factory=list)
+    """Flags that the engine should be started with."""
+
+
+class Link:
+    """Requests to one worker, outside the request path."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> None:
+        self._session, self._url, self._headers = session, url, headers
+
+    async def get(self, path: str, payload: Any = None) -> bytes | None:
+        """A route's body, or None if the worker has no such route. A payload makes it a POST."""
+        method = "GET" if payload is None else "POST"
+        async with self._session.request(
+            method, self._url + path, json=payload, headers=self._headers, allow_redirects=False
+        ) as reply:
+            body = await reply.read()
+        if reply.status in (401, 403):
+            raise Unwell(f"{path} answered {reply.status}: set this worker's api_key")
+        if reply.status >= 500 and reply.status != 501:
+            raise Unwell(f"{path} answered {reply.status}")
+        return body if reply.status == 200 else None
+
+    async def json(self, path: str, payload: Any = None) -> dict[str, Any]:
+        body = await self.get(path, payload)
+        return msgspec.json.decode(body, type=dict[str, Any]) if body else {}
+
+    async def metrics(self, *names: str) -> dict[str, list[tuple[dict[str, str], float]]]:
+        """Some Prometheus samples by name. Parsing a whole page every second would be costly."""
+        page = (await self.get("/metrics") or b"").decode(errors="replace")
+        sample = rf"\n({'|'.join(names)})(?:\{{(.*)\}})? (\S+)"
+        samples: dict[str, list[tuple[dict[str, str], float]]] = {name: [] for name in names}
+        for name, labels, value in re.findall(sample, "\n" + page):
+            samples[name].append((dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value)))
+        return samples
+
+
+class Engine:
+    name: ClassVar[str] = "openai"
+    """As in `owned_by` of the engine's model cards."""
+    dialect: ClassVar[Dialect] = VLLM
+    salts: ClassVar[bool] = False
+    """Whether `cache_salt` keeps caches apart."""
+    cached_count_flag: ClassVar[str | None] = None
+    """The flag without which it does not report cached tokens."""
+
+    def __init__(self, link: Link, cards: list[Card]) -> None:
+        self.link = link
+        roots = {card["id"]: card.get("root") or card["id"] for card in cards}
+        self.facts = Facts([self._model(card, roots) for card in cards])
+
+    async def describe(self) -> None:
+        """Find the facts that last as long as the worker's process."""
+
+    async def check(self) -> None:
+        """Raise unless the worker is well, and bring the other facts up to date."""
+        await self.link.get("/health")
+
+    def _model(self, card: Card, roots: dict[str, str]) -> Model:
+        name, parent = card["id"], card.get("parent")
+        tokenizer = str(roots.get(parent, parent)) if parent else roots[name]
+        cache_name = name if parent else roots[name]
+        return Model(name, tokenizer, cache_name, card.get("max_model_len"), self.dialect, card)

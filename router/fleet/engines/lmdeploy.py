@@ -1,0 +1,25 @@
+"""LMDeploy."""
+
+from router.fleet.engines.base import Engine, Unwell
+from router.scheduling.ledger import Gauges
+
+GAUGES = (
+    "lmdeploy:num_requests_running",
+    "lmdeploy:num_requests_waiting",
+    "lmdeploy:gpu_cache_usage_perc",
+)
+
+
+class LMDeploy(Engine):
+    name = "lmdeploy"
+    cached_count_flag = "--enable-prefix-caching"
+
+    async def describe(self) -> None:
+        self.facts.block_size = 64
+
+    async def check(self) -> None:
+        if (await self.link.json("/health")).get("status") == "sleeping":
+            raise Unwell("it is asleep")
+        samples = await self.link.metrics(*GAUGES)
+        running, waiting, use = (sum(value for _, value in samples[name]) for name in GAUGES)
+        self.facts.ranks = [Gauges(int(running), int(waiting), min(use, 1))]

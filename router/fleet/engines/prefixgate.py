@@ -1,0 +1,19 @@
+"""Our own worker."""
+
+import msgspec
+
+from router.fleet.engines.base import Engine
+from router.protocol.info import WorkerInfo
+from router.scheduling.ledger import Gauges
+
+
+class Prefixgate(Engine):
+    name = "prefixgate"
+    salts = True
+
+    async def check(self) -> None:
+        info = msgspec.json.decode(await self.link.get("/info") or b"", type=WorkerInfo)
+        facts = self.facts
+        facts.block_size, facts.cache_tokens = info.block_size, info.cache_tokens
+        facts.generation = info.generation
+        facts.ranks = [Gauges(info.running, info.waiting, info.used_tokens / info.cache_tokens)]

@@ -1,0 +1,75 @@
+"""One worker: its address, what is known of it, and the caches that it offers."""
+
+from dataclasses import dataclass
+
+from yarl import URL
+
+from router.fleet.engines.base import Engine, EventSource
+from router.fleet.health import Health
+from router.scheduling.ledger import Target
+from router.settings import WorkerSettings
+
+
+class Worker:
+    def __init__(self, settings: WorkerSettings, health: Health) -> None:
+        self.settings = settings
+        self.health = health
+        self.engine: Engine | None = None
+        self.targets: list[Target] = []
+        """One for each data-parallel rank."""
+        self.draining = False
+        self.notes: list[str] = []
+        """What a trial request showed to be amiss."""
+        self._urls: dict[str, URL] = {}
+
+    @property
+    def name(self) -> str:
+        return self.settings.label
+
+    @property
+    def headers(self) -> dict[str, str]:
+        key = self.settings.api_key
+        return {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
+
+    @property
+    def problem(self) -> str | None:
+        """Why it gets no new requests."""
+        return "draining" if self.draining else self.health.problem
+
+    @property
+    def event_sources(self) -> list[EventSource]:
+        """By rank. Older engines cannot tell theirs, so the settings may."""
+        if not (port := self.settings.events_port):
+            return self.engine.facts.events if self.engine else []
+        replay = self.settings.replay_port
+        return [
+            EventSource(f"tcp://*:{port + rank}", f"tcp://*:{replay + rank}" if replay else None)
+            for rank in range(len(self.targets))
+        ]
+
+    @property
+    def lacks(self) -> list[str]:
+        lacks = self.engine.facts.lacks if self.engine else []
+        return [flag for flag in lacks if not (self.event_sources and "events" in flag)]
+
+    def configure(self, settings: WorkerSettings) -> None:
+        if settings != self.settings:
+            self.settings, self._urls = settings, {}
+
+    def url(self, path: str) -> URL:
+        if path not in self._urls:
+            self._urls[path] = URL(self.settings.url + path)
+        return self._urls[path]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """The way to one target."""
+
+    worker: Worker
+    rank: int | None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        pinned = {} if self.rank is None else {"X-Data-Parallel-Rank": str(self.rank)}
+        return self.worker.headers | pinned

@@ -1,0 +1,1 @@
+"""Who is calling, what they may spend, and what they may learn of the cache."""

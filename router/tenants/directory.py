@@ -1,0 +1,76 @@
+"""Finds the tenant that a key belongs to."""
+
+from collections.abc import Callable
+from hashlib import sha256
+
+from router.protocol.errors import ApiError
+from router.protocol.keys import wrong_key
+from router.settings import Settings, TenantSettings
+from router.tenants.tenant import Spending, Tenant
+
+
+class Directory:
+    def __init__(self, settings: Settings, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self.tenants: dict[str, Tenant] = {}
+        self._by_key: dict[bytes, Tenant] = {}
+        self._anyone = Tenant(TenantSettings.anonymous(), clock())
+        self._heard: dict[str, dict[str, Spending]] = {}
+        self._admin: bytes | None = None
+        self.configure(settings)
+
+    @property
+    def isolating(self) -> bool:
+        """Whether there are keys, and so tenants to keep apart."""
+        return bool(self._by_key)
+
+    def configure(self, settings: Settings) -> None:
+        """Tenants that stay keep what they have spent."""
+        before, self.tenants, self._by_key = self.tenants, {}, {}
+        for entry in settings.all_tenants:
+            tenant = self.tenants[entry.name] = before.get(entry.name) or Tenant(
+                entry, self._clock()
+            )
+            tenant.settings = entry
+            self._by_key |= {_digest(key.get_secret_value().encode()): tenant for key in entry.keys}
+        key = settings.admin_key
+        self._admin = _digest(key.get_secret_value().encode()) if key else None
+
+    def authenticate(self, key: bytes) -> Tenant:
+        if not self._by_key:
+            return self._anyone
+        if tenant := self._by_key.get(_digest(key)):
+            return tenant
+        raise wrong_key(key)
+
+    def authorize_admin(self, key: bytes, changes: bool) -> None:
+        """Where there are no keys at all, anyone may look, but nobody may change anything."""
+        if self._admin is None and (changes or self.isolating):
+            raise ApiError(403, "This route needs an admin key, and none is set: set admin_key.")
+        if self._admin is not None and _digest(key) != self._admin:
+            raise wrong_key(key, "admin key")
+
+    def spending(self) -> dict[str, Spending]:
+        return {name: t.spending for name, t in self.tenants.items() if t.spending.requests}
+
+    def hear(self, reports: dict[str, dict[str, Spending]]) -> dict[str, float]:
+        """Take in the other gateways' totals. Returns each tenant's work since the last time."""
+        heard, self._heard = self._heard, reports
+        work: dict[str, float] = {}
+        for tenant in self.tenants.values():
+            tenant.open_elsewhere = 0
+        for gateway, report in reports.items():
+            # What a gateway had spent when first heard of may be long past.
+            earlier = heard.get(gateway, report)
+            for name in report.keys() & self.tenants.keys():
+                tenant, now, then = self.tenants[name], report[name], earlier.get(name, Spending())
+                tenant.open_elsewhere += now.open
+                requests, tokens = now.requests - then.requests, now.tokens - then.tokens
+                tenant.spent_elsewhere(requests, tokens, self._clock())
+                work[name] = work.get(name, 0) + now.work - then.work
+        return work
+
+
+def _digest(key: bytes) -> bytes:
+    # Comparing digests takes no longer for a nearly right key than for any other.
+    return sha256(key).digest()

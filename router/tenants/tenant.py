@@ -1,0 +1,72 @@
+"""One tenant's limits, counted over every gateway."""
+
+import math
+from dataclasses import dataclass
+
+import msgspec
+
+from router.protocol.errors import ApiError
+from router.settings import TenantSettings
+
+
+class Spending(msgspec.Struct, array_like=True):
+    """Through one gateway. All but `open` only grow, so a lost report loses nothing."""
+
+    open: int = 0
+    requests: int = 0
+    tokens: int = 0
+    work: float = 0.0
+    """Seconds of GPU time, by which waiting tenants take turns."""
+
+
+@dataclass(slots=True)
+class Bucket:
+    """Holds a minute's allowance. It may be overdrawn, as a request's size is known only later."""
+
+    used: float = 0.0
+    updated: float = 0.0
+
+    def seconds_until_room(self, per_minute: int | None, now: float) -> float:
+        drained = (now - self.updated) * per_minute / 60 if per_minute else self.used
+        self.used, self.updated = max(self.used - drained, 0), now
+        return max(self.used + 1 - per_minute, 0) * 60 / per_minute if per_minute else 0
+
+
+class Tenant:
+    def __init__(self, settings: TenantSettings, now: float) -> None:
+        self.settings = settings
+        self.name = settings.name
+        self.spending = Spending()
+        self.open_elsewhere = 0
+        self._requests, self._tokens = Bucket(updated=now), Bucket(updated=now)
+
+    def admit(self, now: float) -> None:
+        """Count a new request, or refuse it. `leave` must follow."""
+        limits = self.settings
+        if (most := limits.max_concurrency) and self.spending.open + self.open_elsewhere >= most:
+            raise _limited(f"{most} requests at once", 1)
+        if wait := self._requests.seconds_until_room(limits.requests_per_minute, now):
+            raise _limited(f"{limits.requests_per_minute} requests a minute", wait)
+        if wait := self._tokens.seconds_until_room(limits.tokens_per_minute, now):
+            raise _limited(f"{limits.tokens_per_minute} tokens a minute", wait)
+        self.spending.open += 1
+        self.spending.requests += 1
+        self._requests.used += 1
+
+    def spend(self, tokens: int) -> None:
+        self.spending.tokens += tokens
+        self._tokens.used += tokens
+
+    def leave(self) -> None:
+        self.spending.open -= 1
+
+    def spent_elsewhere(self, requests: int, tokens: int, now: float) -> None:
+        self._requests.seconds_until_room(self.settings.requests_per_minute, now)
+        self._tokens.seconds_until_room(self.settings.tokens_per_minute, now)
+        self._requests.used += requests
+        self._tokens.used += tokens
+
+
+def _limited(limit: str, seconds: float) -> ApiError:
+    message = f"This key's tenant is limited to {limit}."
+    return ApiError(429, message, code="rate_limit_exceeded", retry_after=math.ceil(seconds))
