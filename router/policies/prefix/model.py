@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from router.index.tree import Claim, Shelf
 from router.policies.base import Context
+from router.policies.prefix.pace import EAGER_LESSONS, Pace
 from router.policies.prefix.reuse import Reuse
 from router.policies.prefix.worker_model import WorkerModel
 from router.tokenizer.blocks import hash_at
@@ -19,7 +20,9 @@ class FleetModel:
         """`on_new_prefix` is given the first block of each prefix that a worker is to compute."""
         self._on_new_prefix = on_new_prefix
         self._context = context
-        self.workers: defaultdict[Shelf, WorkerModel] = defaultdict(WorkerModel)
+        self.typical = Pace()
+        self.workers: defaultdict[Shelf, WorkerModel] = defaultdict(self._new_worker)
+        self._novices: list[WorkerModel] = []
         self.reuse = Reuse()
         self.output = 200.0
         """The usual length of an answer."""
@@ -40,3 +43,16 @@ class FleetModel:
 
     def answered(self, output: int) -> None:
         self.output += (output - self.output) / OUTPUT_MEMORY
+        # A worker that looked slow for want of lessons would never get any.
+        self._novices = [worker for worker in self._novices if worker.lessons < EAGER_LESSONS]
+        for worker in self._novices:
+            worker.copy(self.typical)
+
+    def forget(self, shelf: Shelf) -> None:
+        gone = self.workers.pop(shelf, None)
+        self._novices = [worker for worker in self._novices if worker is not gone]
+
+    def _new_worker(self) -> WorkerModel:
+        self._novices.append(worker := WorkerModel(typical=self.typical))
+        worker.copy(self.typical)
+        return worker

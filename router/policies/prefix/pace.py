@@ -37,6 +37,10 @@ class Pace:
     def step_time(self, context: int) -> float:
         return self.step + self.read * context
 
+    def copy(self, other: "Pace") -> None:
+        self.token, self.attention = other.token, other.attention
+        self.step, self.read = other.step, other.read
+
     def learn(self, effort: Effort, seconds: float) -> None:
         """Move each price toward what was seen, by as much as it was to blame."""
         prices = self.token, self.attention, self.step, self.read

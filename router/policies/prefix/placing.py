@@ -127,7 +127,7 @@ class Placer:
 
     def _is_harmful(self, quote: Quote) -> bool:
         sizeable = quote.prefill > HARMLESS_PREFILL * self._settings.ttft
-        return sizeable and quote.damage > HARMFUL_DAMAGE * quote.prefill
+        return sizeable and quote.damage > HARMFUL_DAMAGE
 
     def _shortlist(self, hits: Hits, opened: Collection[Target]) -> Collection[Target]:
         """From a random start, so that ties do not herd."""

@@ -171,7 +171,7 @@ class PrefixPolicy(Policy):
 
     def forget(self, target: Target) -> None:
         if not target.own_load.requests:
-            self.model.workers.pop(target.shelf, None)
+            self.model.forget(target.shelf)
 
     def observed(self, target: Target) -> None:
         self.model.workers[target.shelf].observed(target, self.context.block_size)

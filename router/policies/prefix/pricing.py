@@ -34,7 +34,7 @@ class Quote(NamedTuple):
     work: float
     """Its prefill and its share of decoding."""
     damage: float
-    """The expected time to recompute what it would evict."""
+    """The expected cost of recomputing what it would evict, as a share of its own prefill."""
     blocks: int
     """What it adds to the cache in use."""
 
@@ -52,18 +52,21 @@ class Pricing:
         discount = 1 - 1 / (1 + SHARER_DISCOUNT * sharers)
         output = min(model.output, job.max_tokens or model.output)
         slack = job.arrived + ttft - now
-        quotes = []
+        typical, quotes = model.typical, []
         for target in targets:
             shelf, hit = target.shelf, hits[target]
             worker = model.workers[shelf]
             prefill, decode = worker.prefill(hit, tokens), output * worker.read
             work = prefill + decode * tokens
-            damage, age = self._eviction(shelf, worker, (tokens - hit) // size, now)
-            gpu_time = work + damage + CROWDING * prefill * HORIZON / (HORIZON + age)
+
+            # Work uses up as much of the fleet wherever it runs, so it is priced at one pace.
+            usual = typical.prefill(hit, tokens)
+            damage, age = self._eviction(shelf, typical, (tokens - hit) // size, now)
+            gpu_time = usual * (1 + CROWDING * HORIZON / (HORIZON + age)) + damage
             if hit < best:
-                copy = worker.prefill(hit, best)
+                copy = typical.prefill(hit, best)
                 # A short opening that all prompts share, as a template's is, should bind none.
-                gpu_time -= copy if branches > 1 and copy < worker.step else discount * copy
+                gpu_time -= copy if branches > 1 and copy < typical.step else discount * copy
 
             blocks = tokens // size - in_use.get(shelf, 0)
             wait = worker.backlog(now) + worker.queued + worker.foreign_waiting * work
@@ -79,14 +82,14 @@ class Pricing:
                 price += LATE_PENALTY * ttft
             if prefill > ttft:
                 price += BLOCKING_PENALTY * ttft * self._blocked(shelf, wait + prefill, now)
-            quotes.append(Quote(price, target, prefill, work, damage, blocks))
+            quotes.append(Quote(price, target, prefill, work, damage / (usual or 1), blocks))
         return quotes
 
     def _eviction(self, shelf: Shelf, pace: Pace, blocks: int, now: float) -> tuple[float, float]:
         """The damage of making room for `blocks`, and the idle age of the newest victim."""
         blocks -= shelf.capacity - shelf.size
-        if blocks <= 0:  # Free room counts as very old, and the more of it the older.
-            return 0.0, 100 * HORIZON * (1 - blocks / (shelf.capacity or 1))
+        if blocks <= 0:  # Free room counts as old, and the more of it the older.
+            return 0.0, 4 * HORIZON * shelf.capacity / (shelf.size + 1)
         damage = age = rate = 0.0
         for node in islice(shelf.released, VICTIMS):
             age = now - node.holders[shelf].used

@@ -28,6 +28,8 @@ class Mark(NamedTuple):
 
 @dataclass(slots=True)
 class WorkerModel(Pace):
+    typical: Pace = field(default_factory=Pace)
+    """The whole fleet's, which every worker's lessons go to as well."""
     free_at: float = 0.0
     """When the prefill sent so far should be done."""
     rested_at: float = 0.0
@@ -130,4 +132,5 @@ class WorkerModel(Pace):
         # A busy worker spends all its time on the steps that it took and the prefill in them.
         tokens, attention = max(end.tokens - start.tokens, 0), end.attention - start.attention
         reads = steps * (start.context + end.context) / 2
-        self.learn(Effort(tokens, max(attention, 0), steps, reads), end.time - start.time)
+        for pace in (self, self.typical):
+            pace.learn(Effort(tokens, max(attention, 0), steps, reads), end.time - start.time)

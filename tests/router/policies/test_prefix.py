@@ -55,6 +55,18 @@ def test_unrelated_prompts_use_every_idle_worker():
     assert used == set("ABCD")
 
 
+def test_the_first_worker_to_prove_fast_does_not_keep_all_the_traffic():
+    desk, used = Desk("prefix", "ABCD"), Counter()
+    for _ in range(100):
+        job = desk.submit(unique(2000))
+        used[job.placement.target.name] += 1
+        desk.now += 0.02
+        desk.scheduler.first_token(job)
+        desk.now += 0.3
+        desk.scheduler.finish(job, Counts(2000, 0, 100))
+    assert len(used) == 4 and min(used.values()) >= 10
+
+
 def test_requests_that_share_a_cold_prefix_wait_for_one_prefill():
     desk = Desk("prefix")
     jobs = [desk.submit(prompt(doc=30_000, **{f"q{n}": 100})) for n in range(4)]
