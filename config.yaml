@@ -69,6 +69,7 @@ timeouts:
   connect: 3        # to open a connection to a worker
   first_byte: 1800  # until a worker starts to answer; covers all of an unstreamed response
   idle: 120         # of silence once a response has started
+  body: 60          # for a client to send its whole request; then it gets a 408
   shutdown: 120     # for open requests to finish after SIGTERM or Ctrl-C
 
 limits:

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from random import Random
 
 import aiohttp
+from pydantic import ValidationError
 
 from router.fleet.dns import DnsSource
 from router.fleet.fleet import Fleet
@@ -52,9 +53,7 @@ class Gateway:
         self.metrics = Metrics(self.fleet, self.scheduler)
         intake = Intake(self.fleet, self.tenants, settings)
         relay = Relay(session, self.scheduler, settings.timeouts)
-        self.pipeline = Pipeline(
-            intake, self.fleet, self.scheduler, relay, self.metrics, settings.limits
-        )
+        self.pipeline = Pipeline(intake, self.fleet, self.scheduler, relay, self.metrics, settings)
         self._dns = {url: DnsSource(url) for url in settings.discovery.dns}
 
     def reload(self, settings: Settings) -> None:
@@ -63,7 +62,13 @@ class Gateway:
         )
         if fixed:
             log.warning("These settings change only at a restart: %s", ", ".join(fixed))
-        self.fleet.set_source("config", settings.workers)
+        try:
+            # Checked against the address in use: the new file may name a safer one.
+            Settings(**dict(self.settings) | {name: getattr(settings, name) for name in RELOADABLE})
+        except ValidationError as error:
+            log.error("Nothing was reloaded: %s", error.errors()[0]["msg"])
+            return
+        self.roster.set_source("config", settings.workers)
         self.tenants.configure(settings)
         log.info("Reloaded the workers, tenants and keys")
 
@@ -71,7 +76,7 @@ class Gateway:
         """Learn enough that the first request is routed as well as any other."""
         if self.sync:
             await self.sync.step()
-        self.fleet.set_source("config", self.settings.workers)
+        self.roster.set_source("config", self.settings.workers)
         await self._resolve()
         await self.fleet.first_probes()
         if self.sync:
@@ -105,6 +110,7 @@ class Gateway:
         while True:
             await asyncio.sleep(min(self.settings.tree.max_idle, 10))
             self.scheduler.forget_idle(self.settings.tree.max_idle)
+            self.roster.forget_spent()
 
     async def _discover(self) -> None:
         while self._dns:
@@ -114,7 +120,7 @@ class Gateway:
     async def _resolve(self) -> None:
         for url, source in self._dns.items():
             if (workers := await source.resolve()) is not None:
-                self.fleet.set_source(url, workers)
+                self.roster.set_source(url, workers)
 
 
 @asynccontextmanager

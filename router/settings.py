@@ -33,7 +33,7 @@ Key = Annotated[SecretStr, Field(min_length=8)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
 
 class WorkerSettings(Section):
@@ -120,6 +120,7 @@ class Timeouts(Section):
     connect: float = Field(default=3.0, gt=0)
     first_byte: float = Field(default=1800.0, gt=0)
     idle: float = Field(default=120.0, gt=0)
+    body: float = Field(default=60.0, gt=0)
     shutdown: float = Field(default=120.0, ge=0)
 
 

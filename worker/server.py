@@ -15,6 +15,7 @@ from router.protocol.asgi import ClientLeft
 from router.protocol.errors import ApiError
 from router.protocol.info import WorkerInfo
 from router.tokenizer.model import ModelTokenizer
+from worker.access import RequireKey
 from worker.completions import Completions
 from worker.engine import Engine
 from worker.metrics import EngineCollector, log_activity
@@ -54,6 +55,8 @@ def build_app(options: WorkerOptions, runner: Runner, reader: PromptReader) -> F
     app.include_router(_operator_routes(engine, reader.model, options.model))
     for kind in (ApiError, HTTPException, ClientLeft, Exception):
         app.add_exception_handler(kind, _error_response)
+    if options.api_key:
+        app.add_middleware(RequireKey, options.api_key)
     return app
 
 

@@ -1,15 +1,25 @@
 """A worker's options. Importing this costs no torch and no transformers."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
+
+from router.protocol.keys import is_loopback
 
 
 class WorkerOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
     served_name: str | None = Field(None, description="The name in requests. Default: the model.")
     host: str = "127.0.0.1"
     port: int = Field(8100, ge=0, le=65535)
+    api_key: SecretStr | None = Field(
+        None, min_length=8, description="Every route but /health then needs it."
+    )
+    allow_public_without_keys: bool = Field(
+        False, description="Listen beyond loopback although there is no api_key."
+    )
     device: str | None = Field(None, description="Default: cuda if there is one, else cpu.")
     dtype: str | None = Field(None, description="Default: float32 on cpu, else the model's own.")
     cache_tokens: int | None = Field(None, gt=0, description="Default: sized from memory.")
@@ -20,6 +30,15 @@ class WorkerOptions(BaseModel):
     threads: int | None = Field(None, gt=0, description="CPU threads. Default: torch's choice.")
     max_body_bytes: int = Field(8 * 2**20, gt=0, description="Larger requests get a 413.")
     log_interval: float = Field(10, gt=0, description="Seconds between hit-rate log lines.")
+
+    @model_validator(mode="after")
+    def _safe(self) -> Self:
+        if not (self.api_key or is_loopback(self.host) or self.allow_public_without_keys):
+            raise ValueError(
+                f"{self.host} is not a loopback address, and there is no key: "
+                "set api_key, or allow_public_without_keys"
+            )
+        return self
 
 
 class EmulationOptions(BaseModel):

@@ -34,17 +34,19 @@ def admin_routes(gateway: Callable[[], Gateway]) -> APIRouter:
     async def show() -> dict[str, Any]:
         return status(gateway())
 
+    @routes.get("/admin/workers")
+    async def orders() -> dict[str, Any]:
+        return {"added": gateway().roster.added, "drained": sorted(gateway().roster.drained)}
+
     @routes.post("/admin/workers", status_code=202)
     async def add(request: Request) -> dict[str, str]:
         entry = _worker(parse_body(await read_body(request.scope, request.receive, LARGEST_BODY)))
-        gateway().roster.give(entry.label, entry.url)
+        gateway().roster.add(entry)
         return {"name": entry.label}
 
     @routes.delete("/admin/workers/{name:path}", status_code=202)
     async def drain(name: str) -> dict[str, str]:
-        if name not in gateway().fleet.workers:
-            raise ApiError(404, f"There is no worker named {name[:200]!r}.")
-        gateway().roster.give(name, None)
+        gateway().roster.drain(name)
         return {"name": name}
 
     return routes
@@ -55,7 +57,8 @@ def _worker(fields: dict[str, Any]) -> WorkerSettings:
         message = "Give `url`, and `name` if you like. The key comes from worker_api_key."
         raise ApiError(400, message, param=min(others)[:100])
     try:
-        return WorkerSettings(**fields)
+        entry = WorkerSettings(**fields)
+        return WorkerSettings(url=entry.url, name=entry.label)  # Checks a name made from the URL.
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])

@@ -41,6 +41,8 @@ class Exchange:
     streamed_events: int = 0
     responding: bool = False
     """Bytes have gone to the client, so there can be no retry."""
+    writing: bool = False
+    """A wait now is for the client to read, not for the worker."""
     outcome: str = "ok"
 
     def wake(self, job: Job) -> None:
@@ -50,14 +52,15 @@ class Exchange:
     def begin(self, job: Job, placement: Placement) -> None:
         assert self.tenant is not None
         if self.placement is None:
-            self.tenant.spend(job.prompt.tokens)
+            self.tenant.spend(job.prompt.tokens, placement.started)
         self.tenant.spending.work += placement.work
         self.placement = placement
 
     def settle(self) -> None:
         """Close the tenant's account of this request, and let go of what refers back to it."""
         if self.tenant:
-            self.tenant.spend(self.counts.output if self.counts else self.streamed_events)
+            output = self.counts.output if self.counts else self.streamed_events
+            self.tenant.spend(output, time.monotonic())
             self.tenant.leave()
         if self.job:
             self.job.on_decided = _nothing

@@ -23,9 +23,10 @@ from router.proxy.relay import (
 )
 from router.scheduling.job import Job
 from router.scheduling.scheduler import Scheduler
-from router.settings import Limits
+from router.settings import Settings
 
 Suspects = list[tuple[Worker, str]]
+HANG_UP = (b"connection", b"close")
 
 
 class Pipeline:
@@ -36,32 +37,49 @@ class Pipeline:
         scheduler: Scheduler,
         relay: Relay,
         metrics: Metrics,
-        limits: Limits,
+        settings: Settings,
     ) -> None:
         self._intake = intake
         self._fleet = fleet
         self._scheduler = scheduler
         self._relay = relay
         self._metrics = metrics
-        self._limits = limits
+        self._limits = settings.limits
+        self._body_timeout = settings.timeouts.body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = self._intake.open(scope, send)
         try:
+            await self._account_for(exchange, scope, receive)
+        except ApiError as error:
+            # The tenant's slot is free by now, however slowly the client reads this.
+            if exchange.responding:
+                await end_in_error(exchange, error)
+            else:
+                closing = [HANG_UP] if error.status == 408 else []
+                await respond_error(send, error, exchange.headers() + closing)
+
+    async def _account_for(self, exchange: Exchange, scope: Scope, receive: Receive) -> None:
+        try:
             self._intake.admit(exchange, presented_key(scope))
-            exchange.body = await read_body(scope, receive, self._limits.body_bytes)
+            exchange.body = await self._receive(scope, receive)
             await while_connected(receive, self._serve(exchange))
         except ClientLeft:
             exchange.outcome = "cancelled"
         except ApiError as error:
             exchange.outcome = "error" if error.status >= 500 else "rejected"
-            if exchange.responding:
-                await end_in_error(exchange, error)
-            else:
-                await respond_error(send, error, exchange.headers())
+            raise
         finally:
             exchange.settle()
             self._metrics.record(exchange)
+
+    async def _receive(self, scope: Scope, receive: Receive) -> bytes:
+        try:
+            async with asyncio.timeout(self._body_timeout):
+                return await read_body(scope, receive, self._limits.body_bytes)
+        except TimeoutError:
+            message = f"The request body did not arrive within {self._body_timeout:g} s."
+            raise ApiError(408, message, code="request_timeout") from None
 
     async def _serve(self, exchange: Exchange) -> None:
         job = exchange.job = await self._intake.read(exchange)

@@ -98,6 +98,8 @@ class Relay:
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise Unreachable("it cannot be reached") from error
         except TimeoutError as error:
+            if exchange.writing:
+                raise ClientLeft from None  # It stopped reading: the worker is blameless.
             raise WorkerFailed("it went silent", 504) from error
         except aiohttp.ClientError as error:
             raise (WorkerFailed if response else Dropped)("it closed the connection") from error
@@ -146,18 +148,16 @@ class Relay:
                 await _drain(response)
                 break
             if events:
-                try:
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-                except asyncio.CancelledError:
-                    if patience.expired():
-                        raise ClientLeft from None  # It stopped reading: the worker is blameless.
-                    raise
+                exchange.writing = True
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+                exchange.writing = False
         else:
             if not stream.complete:
                 raise WorkerFailed("its stream ended early")
             events = _concealed_events(exchange, stream.close())
         if stream.failed:
             exchange.outcome = "error"
+        exchange.writing = True
         await send({"type": "http.response.body", "body": events})
 
     async def _begin(self, exchange: Exchange, stream: CompletionStream) -> None:

@@ -64,6 +64,8 @@ class Directory:
             earlier = heard.get(gateway, report)
             for name in report.keys() & self.tenants.keys():
                 tenant, now, then = self.tenants[name], report[name], earlier.get(name, Spending())
+                if now.requests < then.requests:  # A reload there made the tenant anew.
+                    then = Spending()
                 tenant.open_elsewhere += now.open
                 requests, tokens = now.requests - then.requests, now.tokens - then.tokens
                 tenant.spent_elsewhere(requests, tokens, self._clock())

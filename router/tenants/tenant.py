@@ -26,9 +26,13 @@ class Bucket:
     used: float = 0.0
     updated: float = 0.0
 
+    def add(self, amount: int, per_minute: int | None, now: float) -> None:
+        if per_minute:
+            drained = (now - self.updated) * per_minute / 60
+            self.used, self.updated = max(self.used - drained, 0) + amount, now
+
     def seconds_until_room(self, per_minute: int | None, now: float) -> float:
-        drained = (now - self.updated) * per_minute / 60 if per_minute else self.used
-        self.used, self.updated = max(self.used - drained, 0), now
+        self.add(0, per_minute, now)
         return max(self.used + 1 - per_minute, 0) * 60 / per_minute if per_minute else 0
 
 
@@ -51,20 +55,18 @@ class Tenant:
             raise _limited(f"{limits.tokens_per_minute} tokens a minute", wait)
         self.spending.open += 1
         self.spending.requests += 1
-        self._requests.used += 1
+        self._requests.add(1, limits.requests_per_minute, now)
 
-    def spend(self, tokens: int) -> None:
+    def spend(self, tokens: int, now: float) -> None:
         self.spending.tokens += tokens
-        self._tokens.used += tokens
+        self._tokens.add(tokens, self.settings.tokens_per_minute, now)
 
     def leave(self) -> None:
         self.spending.open -= 1
 
     def spent_elsewhere(self, requests: int, tokens: int, now: float) -> None:
-        self._requests.seconds_until_room(self.settings.requests_per_minute, now)
-        self._tokens.seconds_until_room(self.settings.tokens_per_minute, now)
-        self._requests.used += requests
-        self._tokens.used += tokens
+        self._requests.add(requests, self.settings.requests_per_minute, now)
+        self._tokens.add(tokens, self.settings.tokens_per_minute, now)
 
 
 def _limited(limit: str, seconds: float) -> ApiError:
