@@ -6,13 +6,14 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from prefixgate.commands import bench, serve, simulate, up, worker
+from prefixgate.commands import bench, serve, simulate, status, up, worker
 from prefixgate.errors import UserError
 from prefixgate.logs import configure_logging
 
 COMMANDS = {
     "up": up,
     "serve": serve,
+    "status": status,
     "worker": worker,
     "bench": bench,
     "simulate": simulate,

@@ -1,6 +1,7 @@
 """Runs an ASGI app, gateway or worker, as this process's server."""
 
 import contextlib
+import gc
 import logging
 import math
 import resource
@@ -19,6 +20,7 @@ BACKLOG = 16384  # The kernel trims this to its own maximum.
 KEEP_ALIVE = 75  # Outlasts a load balancer's usual 60 s, so the balancer is the one to hang up.
 PORT_ATTEMPTS = 100
 OPEN_FILES = 65536  # A relayed request holds two sockets, and the usual soft limit is 1,024.
+YOUNG_OBJECTS = 50_000  # Between collections. At Python's default, a few requests cause one.
 
 
 def http_url(host: str, port: int) -> str:
@@ -52,16 +54,26 @@ def available_ports(host: str, count: int) -> range:
     raise UserError(f"cannot find {count} consecutive free ports")
 
 
-def serve_app(app: Callable[..., Awaitable[None]], host: str, port: int, shutdown: float) -> None:
+def listen(host: str, port: int) -> socket.socket:
+    return socket.create_server((host, port), family=_family(host), backlog=BACKLOG)
+
+
+def serve_app(
+    app: Callable[..., Awaitable[None]],
+    host: str,
+    port: int,
+    shutdown: float,
+    listener: socket.socket | None = None,
+) -> None:
     """Serve until SIGINT or SIGTERM, then give open requests `shutdown` seconds to finish."""
     raise_open_file_limit()
-    _Server(_config(app, host, port, shutdown)).run()
+    _Server(_config(app, host, port, shutdown)).run([listener] if listener else None)
 
 
 def serve_apps(apps: Sequence[Starlette], host: str, ports: Sequence[int], shutdown: float) -> None:
     """Like `serve_app`, with a port for each app. They start and stop together."""
     raise_open_file_limit()
-    sockets = [socket.create_server((host, port), family=_family(host)) for port in ports]
+    sockets = [listen(host, port) for port in ports]
     by_port = {each.getsockname()[1]: app for each, app in zip(sockets, apps, strict=True)}
 
     @contextlib.asynccontextmanager
@@ -109,9 +121,17 @@ def _config(
 class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        _calm_collector()
         for server in self.servers if self.started else []:
             host, port, *_ = server.sockets[0].getsockname()
             log.info("Listening on %s port %d", host, port)
+
+
+def _calm_collector() -> None:
+    """A collection stalls every stream, so make them rare, and spare them what start-up built."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 def raise_open_file_limit() -> None:

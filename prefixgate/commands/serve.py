@@ -13,6 +13,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--tokenizer", metavar="NAME", help="a model name or folder (default: ask the workers)"
     )
     parser.add_argument("--redis", metavar="URL", help="share the prefix tree through this Redis")
+    parser.add_argument(
+        "--processes", type=int, metavar="N", help="gateways on the port; needs Redis (default: 1)"
+    )
 
 
 def add_gateway_arguments(parser: ArgumentParser) -> None:
@@ -39,13 +42,28 @@ def gateway_flags(args: Namespace) -> dict[str, object]:
 
 
 def run(args: Namespace) -> None:
-    from prefixgate.config.load import load_settings
+    from prefixgate.config.load import config_file, load_settings
+    from prefixgate.config.watch import Watcher
     from prefixgate.serving import available_port, serve_app
 
-    flags = {"workers": args.worker, "tokenizer": args.tokenizer, "redis.url": args.redis}
-    settings = load_settings(args.config, os.environ, gateway_flags(args) | flags)
+    flags = gateway_flags(args) | {
+        "workers": args.worker,
+        "tokenizer": args.tokenizer,
+        "redis.url": args.redis,
+        "processes": args.processes,
+    }
+    file = config_file(args.config, os.environ)
+    watcher = Watcher(file, lambda: load_settings(file, os.environ, flags))
+    settings = watcher.settings
     available_port(settings.host, settings.port)
+    watcher.listen()
 
-    from router.app import create_app  # Slow, so mistakes are reported first.
+    # These are slow to import, so mistakes are reported first.
+    from prefixgate.supervisor import Supervisor
+    from router.app import create_app
 
-    serve_app(create_app(settings), settings.host, settings.port, settings.timeouts.shutdown)
+    if settings.processes > 1:
+        Supervisor(watcher).run()
+    else:
+        app = create_app(settings, watcher.reloads())
+        serve_app(app, settings.host, settings.port, settings.timeouts.shutdown)

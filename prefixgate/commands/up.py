@@ -40,7 +40,8 @@ def run(args: Namespace) -> None:
 
     if args.workers < 1:
         raise UserError("--workers should be at least 1")
-    settings = load_settings(args.config, os.environ, gateway_flags(args))
+    # Several processes need the Redis that is yet to start. The gateway reads its own count.
+    settings = load_settings(args.config, os.environ, gateway_flags(args) | {"processes": 1})
     flags = {name: getattr(args, name) for name in ("model", *WORKER_OPTIONS)}
     options = load_options(WorkerOptions, flags)
     settings = settings.model_copy(update={"port": available_port(settings.host, settings.port)})

@@ -1,5 +1,7 @@
 """Run one model server with a prefix cache."""
 
+import os
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,17 +11,20 @@ from worker.settings import EmulationOptions, WorkerOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHUTDOWN = 120.0  # Seconds that open requests get to finish, as at the gateway by default.
+KEY_VARIABLE = "PREFIXGATE_WORKER_API_KEY"  # Not a flag, which anyone could read in `ps`.
+FLAGS = [name for name in WorkerOptions.model_fields if name not in ("model", "api_key")]
 TORCH_OPTIONS = ("device", "dtype", "threads")
 LOAD_ERRORS = (OSError, ValueError, RuntimeError, ImportError)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = f"Set {KEY_VARIABLE} to have the worker demand that key."
     parser.add_argument(
         "--model",
         help="a Hugging Face name or a folder. With --emulate, only its tokenizer is used "
         f"(default there: {DEFAULT_MODEL})",
     )
-    add_option_flags(parser, [name for name in WorkerOptions.model_fields if name != "model"])
+    add_option_flags(parser, FLAGS)
     add_emulation_flags(parser, EmulationOptions.model_fields)
 
 
@@ -47,17 +52,27 @@ def flag(name: str) -> str:
 
 
 def run(args: Namespace) -> None:
-    from prefixgate.config.load import load_options
-
     emulation = read_emulation(args)
     if args.model is None and not emulation:
         raise UserError("give --model, or --emulate to run without one")
-    flags = {name: getattr(args, name) for name in WorkerOptions.model_fields}
-    options = load_options(WorkerOptions, flags | {"model": args.model or DEFAULT_MODEL})
+    options = _read_options(args)
     if emulation:
         _emulate(options, emulation)
     else:
         _serve_model(options)
+
+
+def _read_options(args: Namespace) -> WorkerOptions:
+    from prefixgate.config.load import load_options
+
+    flags = {name: getattr(args, name) for name in FLAGS}
+    flags |= {"model": args.model or DEFAULT_MODEL, "api_key": os.environ.get(KEY_VARIABLE) or None}
+    try:
+        return load_options(WorkerOptions, flags)
+    except UserError as error:  # Name these two as they are given here.
+        message = re.sub("(command line: )?api_key", KEY_VARIABLE, str(error))
+        public = "allow_public_without_keys"
+        raise UserError(message.replace(public, flag(public))) from None
 
 
 def read_emulation(args: Namespace) -> EmulationOptions | None:

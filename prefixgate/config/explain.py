@@ -28,7 +28,9 @@ def explain(model: type[BaseModel], error: ErrorDetails) -> str:
 def suggestion(word: str, names: Mapping[str, str]) -> str:
     """Offer the name whose spelling, its key in `names`, is nearest to `word`."""
     spellings = {spelling.lower(): name for spelling, name in names.items()}
-    nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
+    # difflib counts two swapped letters as far apart.
+    swapped = [spelling for spelling in spellings if sorted(spelling) == sorted(word.lower())]
+    nearest = swapped or difflib.get_close_matches(word.lower(), spellings, n=1)
     return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
 
 

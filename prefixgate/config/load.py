@@ -20,10 +20,14 @@ def load_settings(
     file: str | None, environ: Mapping[str, str], flags: Mapping[str, object]
 ) -> Settings:
     """`flags` maps dotted keys, such as `redis.url`, to values. None means not given."""
-    file = file or environ.get(CONFIG_VARIABLE)
+    file = config_file(file, environ)
     layer = read_yaml(file) if file else Layer()
     layer = layer.under(read_environment(Settings, environ)).under(_read_flags(flags))
     return _validate(Settings, layer)
+
+
+def config_file(flag: str | None, environ: Mapping[str, str]) -> str | None:
+    return flag or environ.get(CONFIG_VARIABLE)
 
 
 def load_options(model: type[Model], flags: Mapping[str, object]) -> Model:

@@ -49,7 +49,7 @@ def run(
         else:
             worker_urls = launcher.start_workers(workers)
         url = launcher.start_gateway(settings, file, worker_urls, redis_url)
-        say(_invitation(url, workers[0].model))
+        say(_invitation(url, workers[0].model, needs_key=bool(settings.all_tenants)))
         group.wait_until(lambda: False)
     say("Stopped.")
 
@@ -143,13 +143,14 @@ def _accepts(port: int) -> bool:
         return probe.connect_ex((LOOPBACK, port)) == 0
 
 
-def _invitation(url: str, model: str) -> str:
+def _invitation(url: str, model: str, needs_key: bool) -> str:
+    key = '    -H "authorization: Bearer $API_KEY" \\\n' if needs_key else ""
     messages = [{"role": "user", "content": SAMPLE_QUESTION}]
     body = json.dumps({"model": model, "messages": messages, "temperature": 0, "max_tokens": 32})
     return (
         f"\nReady at {url}/v1. Ctrl-C stops everything. In another terminal, try:\n\n"
         f"  curl -sS {shlex.quote(url + '/v1/chat/completions')} \\\n"
         "    -H 'content-type: application/json' \\\n"
-        f"    -d {shlex.quote(body)}\n\n"
+        f"{key}    -d {shlex.quote(body)}\n\n"
         "Send it twice: usage.prefix_cached_tokens counts the prompt tokens served from cache.\n"
     )

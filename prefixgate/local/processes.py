@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from prefixgate.errors import UserError
@@ -17,6 +18,7 @@ from prefixgate.errors import UserError
 POLL_INTERVAL = 0.1
 GRACE = 5.0  # Seconds between asking a child to stop and killing it.
 PR_SET_PDEATHSIG = 1
+LIBC = ctypes.CDLL(None)
 
 
 @dataclass
@@ -55,7 +57,7 @@ class ProcessGroup:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,  # Ctrl-C reaches only the parent, which stops them in order.
-            preexec_fn=_die_with_parent(),
+            preexec_fn=partial(die_with_parent, os.getpid()),
         )
         relay = threading.Thread(target=_relay, args=(name, process.stdout), daemon=True)
         child = _Child(name, process, relay)
@@ -68,24 +70,18 @@ class ProcessGroup:
         while True:
             for child in self._children:
                 if (status := child.process.poll()) is not None:
-                    raise UserError(f"{child.name} {_ending(status)}, so everything was stopped")
+                    raise UserError(f"{child.name} {ending(status)}, so everything was stopped")
             if condition():
                 return
             time.sleep(POLL_INTERVAL)
 
 
-def _die_with_parent() -> Callable[[], None] | None:
-    """A hook that has Linux kill the child if the parent dies with no chance to clean up."""
-    if sys.platform != "linux":
-        return None
-    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
-
-    def hook() -> None:
-        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:  # It died before the line above took effect.
-            os._exit(1)
-
-    return hook
+def die_with_parent(parent: int) -> None:
+    """Have Linux kill this child if `parent` dies with no chance to clean up."""
+    if sys.platform == "linux":
+        LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # It died before the line above took effect.
+        os._exit(1)
 
 
 def _relay(name: str, output: Iterable[bytes]) -> None:
@@ -104,5 +100,5 @@ def _stop(child: _Child) -> None:
     child.relay.join(GRACE)
 
 
-def _ending(status: int) -> str:
+def ending(status: int) -> str:
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

@@ -54,6 +54,12 @@ def test_a_port_in_use_is_reported(capsys, command):
     assert f"port {port}: Address already in use" in line
 
 
+def test_a_workers_key_comes_from_a_variable_and_is_never_repeated(capsys, monkeypatch):
+    monkeypatch.setenv("PREFIXGATE_WORKER_API_KEY", "hunter2")
+    line = failure(capsys, "worker", "--port=0", "--model=/no/such/folder")
+    assert line.startswith("prefixgate: PREFIXGATE_WORKER_API_KEY: ") and "hunter2" not in line
+
+
 def test_a_folder_without_a_model_is_reported(capsys, tmp_path):
     assert str(tmp_path) in failure(capsys, "worker", "--port=0", f"--model={tmp_path}")
 

@@ -13,8 +13,9 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import prefixgate.cli 
 REQUEST = {"prompt": "word " * 200, "max_tokens": 3}
 
 
-def cached(url):
-    answer = httpx.post(f"{url}/v1/completions", json=REQUEST, trust_env=False)
+def cached(url, key="none"):
+    headers = {"x-api-key": key}
+    answer = httpx.post(f"{url}/v1/completions", json=REQUEST, headers=headers, trust_env=False)
     return answer.json()["usage"]["prefix_cached_tokens"]
 
 
@@ -27,10 +28,13 @@ def test_workers_in_one_process_need_no_torch_and_have_a_cache_each():
         assert "Traceback" not in both.stdout.read()
 
 
-def test_up_runs_emulated_workers_behind_the_gateway():
-    with started("-m", "prefixgate", "up", "--emulate", "--workers=3", "--port=0") as up:
+def test_up_runs_emulated_workers_behind_the_gateway(monkeypatch):
+    monkeypatch.setenv("PREFIXGATE_API_KEY", "client-key")
+    monkeypatch.setenv("PREFIXGATE_WORKER_API_KEY", "worker-key")
+    flags = ["--emulate", "--workers=3", "--host=localhost", "--port=0"]
+    with started("-m", "prefixgate", "up", *flags) as up:
         url = re.search(r"Ready at (\S+)/v1", read_until(up, "Ready at"))[1]
-        assert [cached(url), cached(url)] == [0, 192]
+        assert [cached(url, "client-key") for _ in range(2)] == [0, 192]
         up.send_signal(signal.SIGINT)
         assert "Traceback" not in up.stdout.read()
         assert up.wait() == os.EX_OK

@@ -1,0 +1,86 @@
+"""Runs several gateways that accept connections from one socket, and keeps them running."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from multiprocessing.process import BaseProcess
+
+from prefixgate.config.watch import POLL_INTERVAL, Watcher
+from prefixgate.local.processes import die_with_parent, ending
+from prefixgate.serving import listen, serve_app
+from router.app import create_app
+from router.gateway import RELOADABLE
+
+log = logging.getLogger(__name__)
+
+STOPS = {signal.SIGINT, signal.SIGTERM}
+SIGNALS = STOPS | {signal.SIGHUP}
+GRACE = 5.0  # Seconds beyond `timeouts.shutdown` before a gateway is killed.
+
+
+class Supervisor:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._settings = watcher.settings
+        self._gateways: list[BaseProcess] = []
+        self._stopping = False
+
+    def run(self) -> None:
+        for number in SIGNALS:
+            signal.signal(number, self._pass_on)
+        try:
+            with listen(self._settings.host, self._settings.port) as listener:
+                while not self._stopping:
+                    self._replenish(listener)
+                    time.sleep(POLL_INTERVAL)
+                    self._watcher.poll()  # So that a replacement starts with today's keys.
+        finally:
+            self._stop()
+
+    def _pass_on(self, number: int, _: object) -> None:
+        if number in STOPS:
+            self._stopping = True
+        else:
+            self._watcher.ask()
+        for gateway in self._gateways:
+            if gateway.pid and gateway.is_alive():
+                os.kill(gateway.pid, number)
+
+    def _replenish(self, listener: socket.socket) -> None:
+        # Held back, a signal can neither miss a new gateway nor find it with our handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        for gateway in list(self._gateways):
+            if (status := gateway.exitcode) is not None:
+                log.error("Gateway process %s %s: starting another", gateway.pid, ending(status))
+                self._gateways.remove(gateway)
+        while len(self._gateways) < self._settings.processes and not self._stopping:
+            fork = multiprocessing.get_context("fork")
+            gateway = fork.Process(target=self._serve, args=(listener, os.getpid()))
+            gateway.start()
+            self._gateways.append(gateway)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
+    def _serve(self, listener: socket.socket, parent: int) -> None:
+        """The life of one gateway, in its own process."""
+        die_with_parent(parent)
+        os.setsid()  # Or it would get each Ctrl-C twice, and the second cuts streams short.
+        for number in STOPS:
+            signal.signal(number, signal.SIG_DFL)
+        self._watcher.listen()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        reloaded = {name: getattr(self._watcher.settings, name) for name in RELOADABLE}
+        settings = self._settings.model_copy(update=reloaded)
+        app = create_app(settings, self._watcher.reloads())
+        serve_app(app, settings.host, settings.port, settings.timeouts.shutdown, listener)
+
+    def _stop(self) -> None:
+        deadline = time.monotonic() + self._settings.timeouts.shutdown + GRACE
+        for gateway in self._gateways:
+            gateway.terminate()
+        for gateway in self._gateways:
+            gateway.join(max(deadline - time.monotonic(), 0))
+            gateway.kill()
+            gateway.join()
