@@ -4,6 +4,8 @@ from importlib.resources import files
 from itertools import chain
 from typing import NamedTuple
 
+from redis.exceptions import OutOfMemoryError
+
 from router.index.connect import connect
 from router.settings import RedisSettings
 
@@ -37,7 +39,13 @@ class RedisStore:
 
     async def exchange(self, gateway: str, changes: bytes, load: bytes, cursor: int) -> News:
         keys = [self._state, self._feed, self._loads]
-        return News(*await self._exchange(keys, [gateway, changes, load, self._lease_ms, cursor]))
+        try:
+            news = await self._exchange(keys, [gateway, changes, load, self._lease_ms, cursor])
+        except OutOfMemoryError:
+            # Only a working exchange leads to a trim, so a feed that filled Redis would stay.
+            await self._redis.unlink(self._feed)
+            raise
+        return News(*news)
 
     async def save(
         self, gateway: str, fields: dict[bytes, bytes], position: int, trim: int, afresh: bool

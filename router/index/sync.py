@@ -64,9 +64,11 @@ class Sync:
 
     async def step(self) -> None:
         try:
-            if self._must_load:
+            if loading := self._must_load:
                 await self._load()
             news = await self._exchange()
+            if loading:  # A gap even now is one that no saved tree can fill.
+                self._must_load = False
             self.is_keeper = bool(news.is_keeper)
             await self._keep()
         except (RedisError, RedisClusterException, OSError, msgspec.DecodeError) as error:

@@ -73,6 +73,49 @@ async def test_a_gateway_that_missed_part_of_the_feed_reloads(server, workers):
             assert prefixes(late) == len(CHATS)
 
 
+async def test_a_lost_feed_does_not_keep_the_tree_from_being_saved(server, workers):
+    async with gateway(*workers, redis=server.settings) as first:
+        await homes(first)
+    server.client.delete("prefixgate:v1:{default}:feed")
+    server.client.hset("prefixgate:v1:{default}:state", "saved", 0)
+    async with gateway(*workers, redis=server.settings) as second:
+        await second.worker_for(chat("Something new. " * 100))
+        await eventually(lambda: server.client.hlen(TREE) > len(CHATS) + 1)
+
+
+async def test_a_slow_redis_fails_nothing_and_leaves_no_load(server, workers, caplog):
+    async with gateway(*workers, redis=server.settings) as first:
+        async with gateway(*workers, redis=server.settings) as second:
+            expected = await homes(first)
+            await eventually(lambda: prefixes(second) == len(CHATS))
+            server.client.client_pause(1000)
+            assert await homes(second) == expected
+            await eventually(lambda: caplog.text.count("Redis is unavailable") == 2)
+            await eventually(lambda: first.gateway.sync.connected and second.gateway.sync.connected)
+            await eventually(lambda: first.is_idle() and second.is_idle())
+
+
+async def test_a_full_redis_fails_nothing_and_catches_up(server, workers, caplog):
+    async with gateway(*workers, redis=server.settings) as first:
+        server.client.config_set("maxmemory", 1)
+        expected = await homes(first)
+        await eventually(lambda: server.client.info("errorstats").get("errorstat_OOM"))
+        await asyncio.sleep(0.6)  # Further attempts fail, and say nothing more.
+        assert await homes(first) == expected
+        server.client.config_set("maxmemory", 0)
+        await eventually(lambda: server.client.hlen(TREE) > len(CHATS))
+    assert caplog.text.count("Redis is unavailable") == 1
+
+
+async def test_a_redis_that_the_feed_has_filled_recovers(server, workers):
+    server.client.hset("prefixgate:v1:{default}:state", mapping={"epoch": "old", "head": 1})
+    server.client.xadd("prefixgate:v1:{default}:feed", {"gone": bytes(2**23)}, id="1-0")
+    server.client.config_set("maxmemory", 2**22)
+    async with gateway(*workers, redis=server.settings) as first:
+        await homes(first)
+        await eventually(lambda: server.client.hlen(TREE) > len(CHATS))
+
+
 async def test_a_frozen_then_emptied_redis_fails_nothing_and_is_rebuilt(server, workers, caplog):
     async with gateway(*workers, redis=server.settings) as first:
         server.process.send_signal(signal.SIGSTOP)
