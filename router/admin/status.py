@@ -20,14 +20,14 @@ def status(gateway: Gateway) -> dict[str, Any]:
 def _worker(gateway: Gateway, worker: Worker) -> dict[str, Any]:
     engine = worker.engine
     models = engine.facts.models if engine else []
-    tokenized = gateway.fleet.readers.get(models[0] if models else None).tokenizer
     return {
         "name": worker.name,
         "url": worker.settings.url,
         "engine": engine.name if engine else None,
         "models": [model.name for model in models],
         "problem": worker.problem,
-        "matching": "tokens" if tokenized else "text",
+        "matching": gateway.fleet.matching(worker),
+        "events": gateway.fleet.events(worker),
         "lacks": worker.lacks,
         "notes": worker.notes,
         "ranks": [_rank(target, gateway.settings.tree.block_size) for target in worker.targets],

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 PROBES_BETWEEN_DESCRIPTIONS = 15
 """Adapters can be loaded into a running engine, so its models are listed again now and then."""
+TIME_TO_SUBSCRIBE = 1.0
+"""Events that cannot be replayed are lost if the trial causes them before anyone listens."""
 # The last four are what an answer of an unexpected shape raises.
 PROBE_ERRORS = (
     *(aiohttp.ClientError, OSError, Unwell, msgspec.DecodeError),
@@ -78,6 +80,26 @@ class Fleet:
         else:
             worker.health.request_failed(cause, time.monotonic())
         self._settle(worker, before)
+
+    def matching(self, worker: Worker) -> str:
+        """What its prefixes are made of."""
+        models = worker.engine.facts.models if worker.engine else []
+        return "tokens" if self.readers.get(models[0] if models else None).tokenizer else "text"
+
+    def why_unfollowed(self, worker: Worker) -> str | None:
+        """Why its cache events cannot keep the tree exact, or None if they can."""
+        if not (worker.engine and worker.event_sources):
+            return "it publishes none"
+        ours, theirs = self._settings.tree.block_size, worker.engine.facts.block_size
+        if theirs and theirs % ours:
+            return f"its block size, {theirs}, is not a multiple of tree.block_size, {ours}"
+        if self.matching(worker) == "text":
+            return "they are in tokens, and the gateway lacks its tokenizer"
+        return "its tokens differ from the gateway's" if worker.findings.miscount else None
+
+    def events(self, worker: Worker) -> str:
+        cause = self.why_unfollowed(worker)
+        return f"not followed, as {cause}" if cause else "followed"
 
     def _reconcile(self) -> None:
         listed = {entry.label: entry for entries in self._sources.values() for entry in entries}
@@ -165,9 +187,11 @@ class Fleet:
             self.routes[target] = route
 
     async def _try_out(self, worker: Worker, engine: Engine) -> None:
+        if any(not source.replay_endpoint for source in worker.event_sources):
+            await asyncio.sleep(TIME_TO_SUBSCRIBE)
         try:
             async with asyncio.timeout(self._settings.timeouts.idle):
-                worker.notes = await try_out(engine, self.readers.get(engine.facts.models[0]))
+                worker.findings = await try_out(engine, self.readers.get(engine.facts.models[0]))
         except PROBE_ERRORS:
             return  # Real requests will show whether it is broken.
         for note in worker.notes:
@@ -179,8 +203,9 @@ class Fleet:
         if worker.problem:
             log.warning("Worker %s is out of service: %s", worker.name, worker.problem)
         elif worker.engine:
-            lacks = "".join(f"; it lacks {flag}" for flag in worker.lacks)
-            log.info("Worker %s (%s) is in service%s", worker.name, worker.engine.name, lacks)
+            mode = f"matching {self.matching(worker)}; cache events {self.events(worker)}"
+            mode += "".join(f"; it lacks {flag}" for flag in worker.lacks)
+            log.info("Worker %s (%s) is in service: %s", worker.name, worker.engine.name, mode)
         self._regroup()
 
     def _regroup(self) -> None:

@@ -1,21 +1,28 @@
 """Follows the cache events of every worker that publishes them, while this gateway should."""
 
 import asyncio
-import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from router.fleet.engines.base import EventSource
 from router.fleet.fleet import Fleet
-from router.fleet.worker import Worker
 from router.index.events.mirror import Mirror
 from router.index.events.subscriber import Subscriber
 from router.index.tree import PrefixTree
 from router.scheduling.ledger import Target
 from router.tokenizer.blocks import BlockHasher
 
-log = logging.getLogger(__name__)
-
 INTERVAL = 0.25
+
+
+class _Feed(NamedTuple):
+    """What a follower depends on. If any of it changes, the follower starts again."""
+
+    target: Target
+    source: EventSource
+    host: str
+    model: str
+    generation: str
 
 
 class Followers:
@@ -24,29 +31,38 @@ class Followers:
     ) -> None:
         """Of the gateways on one Redis only one is `on_duty`, so events reach Redis once."""
         self._fleet, self._tree, self._hasher, self._on_duty = fleet, tree, hasher, on_duty
-        self._tasks: dict[tuple[Target, EventSource], asyncio.Task[None]] = {}
+        self._tasks: dict[_Feed, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             while True:
-                wanted = self._wanted() if self._on_duty() else {}
-                for key in self._tasks.keys() - wanted.keys():
-                    self._tasks.pop(key).cancel()
-                for key in wanted.keys() - self._tasks.keys():
-                    self._tasks[key] = group.create_task(self._follow(wanted[key], *key))
+                feeds = self._feeds()
+                wanted = feeds if self._on_duty() else set()
+                # Stopping and starting take turns, so that a port is free before its next use.
+                if stale := self._tasks.keys() - wanted:
+                    for feed in stale:
+                        self._tasks.pop(feed).cancel()
+                else:
+                    for feed in wanted - self._tasks.keys():
+                        self._tasks[feed] = group.create_task(self._follow(feed))
+                if self._on_duty():
+                    self._approximate_all_but({feed.target for feed in feeds})
                 await asyncio.sleep(INTERVAL)
 
-    def _wanted(self) -> dict[tuple[Target, EventSource], Worker]:
+    def _feeds(self) -> set[_Feed]:
         return {
-            (target, source): worker
+            _Feed(target, source, worker.url("").host or "", facts.base_model, facts.generation)
             for worker in self._fleet.workers.values()
+            if worker.engine and not self._fleet.why_unfollowed(worker)
+            for facts in [worker.engine.facts]
             for target, source in zip(worker.targets, worker.event_sources, strict=False)
-            if (target.block_size or 1) % self._hasher.block_size == 0
         }
 
-    async def _follow(self, worker: Worker, target: Target, source: EventSource) -> None:
-        assert worker.engine is not None
-        base = next((m.cache_name for m in worker.engine.facts.models), "")
-        mirror = Mirror(self._tree, target.shelf, self._hasher, base)
-        host = worker.url("").host or ""
-        await Subscriber(mirror, host, *source).run()
+    def _approximate_all_but(self, followed: set[Target]) -> None:
+        for target in self._fleet.routes.keys() - followed:
+            if target.shelf.spare:
+                self._tree.set_spare(target.shelf, 0)
+
+    async def _follow(self, feed: _Feed) -> None:
+        mirror = Mirror(self._tree, feed.target.shelf, self._hasher, feed.model)
+        await Subscriber(mirror, feed.host, *feed.source).run()

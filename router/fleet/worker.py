@@ -6,6 +6,7 @@ from yarl import URL
 
 from router.fleet.engines.base import Engine, EventSource
 from router.fleet.health import Health
+from router.fleet.trial import Findings
 from router.scheduling.ledger import Target
 from router.settings import WorkerSettings
 
@@ -18,8 +19,7 @@ class Worker:
         self.targets: list[Target] = []
         """One for each data-parallel rank."""
         self.draining = False
-        self.notes: list[str] = []
-        """What a trial request showed to be amiss."""
+        self.findings = Findings()
         self._urls: dict[str, URL] = {}
 
     @property
@@ -50,7 +50,14 @@ class Worker:
     @property
     def lacks(self) -> list[str]:
         lacks = self.engine.facts.lacks if self.engine else []
-        return [flag for flag in lacks if not (self.event_sources and "events" in flag)]
+        if not (sources := self.event_sources):
+            return lacks
+        replay = [] if sources[0].replay_endpoint else ["replay_endpoint in --kv-events-config"]
+        return [flag for flag in lacks if flag != "--kv-events-config"] + replay
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for note in self.findings if note]
 
     def configure(self, settings: WorkerSettings) -> None:
         if settings != self.settings:

@@ -6,7 +6,7 @@ from itertools import count
 import msgspec
 
 from router.index.tree import Claim, PrefixTree, Shelf
-from router.tokenizer.blocks import HASH_BYTES, cut_blocks
+from router.tokenizer.blocks import HASH_BYTES, cut_blocks, hash_at
 
 
 class Change(msgspec.Struct, array_like=True, tag=True):
@@ -49,6 +49,7 @@ class Confirmed(Change):
 class Evicted(Change):
     worker: str
     hashes: bytes
+    width: int
 
 
 AnyChange = Claimed | Released | Described | Expired | Spared | Confirmed | Evicted
@@ -87,7 +88,8 @@ class SharedTree(PrefixTree):
 
     def confirm(self, shelf: Shelf, hashes: bytes, now: float) -> None:
         # A growing answer is confirmed block by block. Only the longest is worth passing on.
-        self._confirmed.pop((shelf, self.root.follow(hashes)[0].name), None)
+        _, known = self.root.follow(hashes)
+        self._confirmed.pop((shelf, hash_at(hashes, known - 1)), None)
         self._confirmed[shelf, hashes[-HASH_BYTES:]] = hashes
         super().confirm(shelf, hashes, now)
 
@@ -98,9 +100,9 @@ class SharedTree(PrefixTree):
                 self.outbox.append(Confirmed(shelf.name, cut_blocks(hashes, 0, blocks)))
         self._confirmed.clear()
 
-    def remove(self, shelf: Shelf, hashes: bytes) -> None:
-        self.outbox.append(Evicted(shelf.name, hashes))
-        super().remove(shelf, hashes)
+    def remove(self, shelf: Shelf, hashes: bytes, width: int) -> None:
+        self.outbox.append(Evicted(shelf.name, hashes, width))
+        super().remove(shelf, hashes, width)
 
     def apply(self, gateway: str, change: AnyChange, now: float) -> None:
         """Make another gateway's change, without passing it on."""
@@ -119,8 +121,8 @@ class SharedTree(PrefixTree):
                 super().set_spare(self.shelf(worker), spare)
             case Confirmed(worker, hashes):
                 super().confirm(self.shelf(worker), hashes, now)
-            case Evicted(worker, hashes):
-                super().remove(self.shelf(worker), hashes)
+            case Evicted(worker, hashes, width):
+                super().remove(self.shelf(worker), hashes, width)
 
     def release_departed(self, alive: set[str], now: float) -> None:
         """End the claims of gateways that will never end them."""

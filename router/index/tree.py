@@ -173,20 +173,24 @@ class PrefixTree:
         self.store(shelf, hashes, 0, now)
         self.trim(shelf)
 
-    def remove(self, shelf: Shelf, hashes: bytes) -> None:
-        """The worker says that it has evicted the last of these blocks, so all below is useless."""
+    def remove(self, shelf: Shelf, hashes: bytes, width: int) -> None:
+        """The worker has evicted a block of its own, which is the last `width` of these."""
         node, depth = self.root.follow(hashes)
-        hold = node.holders.get(shelf)
-        if depth * HASH_BYTES < len(hashes) or hold is None or hold.claims:
-            return  # A request that is on its way will compute it again.
-        if node.start < depth - 1:
-            self._split(node, depth - 1)
+        if depth * HASH_BYTES < len(hashes) or shelf not in node.holders:
+            return
         held = [node]
         for upper in held:
             held += [child for child in upper.children.values() if shelf in child.holders]
-        for lower in reversed(held):
-            above = self._drop(shelf, lower)
-        self._next_to_go(shelf, above)
+        for lower in reversed(held[1:]):
+            if not lower.holders[shelf].claims:  # Else a request on its way computes it again.
+                self._drop(shelf, lower)
+        # Other blocks of the worker's can begin as this one does, and they keep that part.
+        start = depth - width
+        while node.end > start and not (node.holders[shelf].claims or node.holders[shelf].below):
+            if node.start < start:
+                self._split(node, start)
+            node = self._drop(shelf, node)
+        self._next_to_go(shelf, node)
 
     def _claim(self, shelf: Shelf, hashes: bytes, now: float) -> Claim:
         claim = Claim(shelf, hashes, self._grow(cut_blocks(hashes, 0, shelf.capacity)))

@@ -50,6 +50,11 @@ class Facts:
     lacks: list[str] = field(default_factory=list)
     """Flags that the engine should be started with."""
 
+    @property
+    def base_model(self) -> str:
+        """The `cache_name` of requests that use no adapter."""
+        return next((model.cache_name for model in self.models if not model.card.get("parent")), "")
+
 
 class Link:
     """Requests to one worker, outside the request path."""
@@ -92,6 +97,7 @@ class Engine:
     """Whether `cache_salt` keeps caches apart."""
     cached_count_flag: ClassVar[str | None] = None
     """The flag without which it does not report cached tokens."""
+    caches_by_default: ClassVar[bool] = True
 
     def __init__(self, link: Link, cards: list[Card]) -> None:
         self.link = link

@@ -13,6 +13,7 @@ GAUGES = (
 class LMDeploy(Engine):
     name = "lmdeploy"
     cached_count_flag = "--enable-prefix-caching"
+    caches_by_default = False
 
     async def describe(self) -> None:
         self.facts.block_size = 64

@@ -62,26 +62,28 @@ class Mirror:
             self.begin()
 
     def _store(self, event: Stored) -> None:
-        fresh = 0
-        while fresh < len(event.blocks) and (known := self._blocks.get(event.blocks[fresh])):
-            known.copies += 1
-            fresh += 1
-        parent = event.blocks[fresh - 1] if fresh else event.parent
-        tokens = event.tokens[fresh * event.block_size :]
+        path = self._path(event)
         width = event.block_size // self._hasher.block_size * HASH_BYTES
-        if not tokens or not width or (parent is not None and parent not in self._blocks):
-            return
-        path = self._path_after(parent)
-        start = len(path)
-        root = self._hasher.root(event.adapter or self._model, event.salt)
-        path += self._hasher.chain(bytes(path[-HASH_BYTES:]) or root, pack_tokens(tokens))
-        for name, at in zip(event.blocks[fresh:], range(start, len(path), width), strict=False):
+        start = self._blocks[event.parent].end if event.parent in self._blocks else 0
+        for index, name in enumerate(event.blocks):
+            end = start + (index + 1) * width
             if name in self._blocks:
                 self._blocks[name].copies += 1
-            else:
-                self._blocks[name] = _Block(path, at, at + width)
+            elif path and end <= len(path):
+                self._blocks[name] = _Block(path, end - width, end)
                 self._held += width // HASH_BYTES
-        self._tree.confirm(self._shelf, bytes(path), time.monotonic())
+        if path:
+            self._tree.confirm(self._shelf, bytes(path), time.monotonic())
+
+    def _path(self, event: Stored) -> bytearray | None:
+        """Our hashes from the start of the prompt, if the event lets them be worked out."""
+        placeable = event.parent is None or event.parent in self._blocks
+        if not (event.tokens and placeable) or event.block_size % self._hasher.block_size:
+            return None
+        path = self._path_after(event.parent)
+        root = self._hasher.root(event.adapter or self._model, event.salt)
+        path += self._hasher.chain(bytes(path[-HASH_BYTES:]) or root, pack_tokens(event.tokens))
+        return path
 
     def _path_after(self, parent: EngineHash | None) -> bytearray:
         if parent is None:
@@ -90,7 +92,7 @@ class Mirror:
         return block.path if block.end == len(block.path) else block.path[: block.end]
 
     def _remove(self, event: Removed) -> None:
-        firsts: dict[int, _Block] = {}
+        firsts: dict[int, _Block] = {}  # The first block gone from a path takes the rest with it.
         for name in event.blocks:
             if block := self._blocks.get(name):
                 block.copies -= 1
@@ -100,4 +102,5 @@ class Mirror:
                     if block.start <= firsts.get(id(block.path), block).start:
                         firsts[id(block.path)] = block
         for block in firsts.values():
-            self._tree.remove(self._shelf, bytes(block.path[: block.start + HASH_BYTES]))
+            width = (block.end - block.start) // HASH_BYTES
+            self._tree.remove(self._shelf, bytes(block.path[: block.end]), width)

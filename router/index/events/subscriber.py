@@ -10,20 +10,21 @@ import zmq
 import zmq.asyncio
 
 from router.index.events.mirror import Mirror
-from router.index.events.wire import decode_batch
+from router.index.events.wire import decode_batch, sent_at
 
 log = logging.getLogger(__name__)
 
 REPLAY_PATIENCE = 2.0
 RETRY_INTERVAL = 5.0
 END_OF_REPLAY = b"\xff" * 8
+MALFORMED = (msgspec.DecodeError, LookupError, TypeError, OverflowError)
 
 
 class Subscriber:
     def __init__(self, mirror: Mirror, host: str, endpoint: str, replay: str | None) -> None:
         self._mirror, self._host, self._endpoint, self._replay = mirror, host, endpoint, replay
         self._expected = 0
-        self._last_live = -1
+        self._latest = 0.0
         self._warned = False
 
     async def run(self) -> None:
@@ -35,7 +36,7 @@ class Subscriber:
                         *_, number, payload = await socket.recv_multipart()
                         await self._receive(int.from_bytes(number), payload)
                         await asyncio.sleep(0)  # A backlog of events must not stall streams.
-            except (zmq.ZMQError, ValueError) as error:
+            except (zmq.ZMQError, ValueError, msgspec.DecodeError) as error:
                 self._lose_track(f"cannot follow {self._endpoint}: {error}")
                 await asyncio.sleep(RETRY_INTERVAL)
 
@@ -43,21 +44,23 @@ class Subscriber:
         socket = _open(zmq.SUB)
         socket.subscribe(b"")
         # An engine given a wildcard listens there. Given any other address, it dials that.
-        if "*" in self._endpoint or "::" in self._endpoint:
+        if self._endpoint.startswith("ipc:") or "*" in self._endpoint or "::" in self._endpoint:
             socket.connect(self._at_worker(self._endpoint))
         else:
             socket.bind(self._endpoint.replace("//0.0.0.0", "//127.0.0.1"))
         return socket
 
     def _at_worker(self, endpoint: str) -> str:
+        if endpoint.startswith("ipc:"):
+            return endpoint
         host = f"[{self._host}]" if ":" in self._host else self._host
         return f"tcp://{host}:{urlsplit(endpoint).port}"
 
     async def _receive(self, number: int, payload: bytes) -> None:
-        if number <= self._last_live:  # The engine has restarted.
+        # A replay can run ahead of the live events. An old number on a new batch is a restart.
+        if number < self._expected and sent_at(payload) > self._latest:
             self._mirror.restart()
-            self._expected = 0
-        self._last_live = number
+            self._expected, self._latest = 0, 0.0
         if number > self._expected:
             await self._catch_up(until=number)
         self._take(number, payload)
@@ -82,11 +85,13 @@ class Subscriber:
             self._lose_track(f"events {self._expected} to {number - 1} cannot be had")
         elif number == 0:
             self._mirror.begin()
+            self._warned = False
             log.info("Worker %s: following its cache events", self._mirror.name)
         self._expected = number + 1
         try:
+            self._latest = max(self._latest, sent_at(payload))
             self._mirror.apply(decode_batch(payload))
-        except (msgspec.DecodeError, LookupError, TypeError, OverflowError):
+        except MALFORMED:
             self._lose_track("it sent an event of an unknown form")
 
     def _lose_track(self, cause: str) -> None:

@@ -35,10 +35,26 @@ class Cleared:
 Event = Stored | Removed | Cleared
 
 
+class _Stamp(msgspec.Struct, array_like=True):
+    time: float
+
+
+def sent_at(payload: bytes) -> float:
+    """By the engine's clock."""
+    return msgspec.msgpack.decode(payload, type=_Stamp).time
+
+
 def decode_batch(payload: bytes) -> list[Event]:
     """The events that bear on routing. A block counts as held whichever tier it is in."""
-    events = (_decode(_as_map(raw)) for raw in msgspec.msgpack.decode(payload)[1])
-    return [event for event in events if event is not None]
+    events: list[Event] = []
+    for raw in msgspec.msgpack.decode(payload)[1]:
+        event = _decode(_as_map(raw))
+        # vLLM reports a prompt's eviction block by block, which the tree can take in one step.
+        if isinstance(event, Removed) and events and isinstance(events[-1], Removed):
+            events[-1].blocks.extend(event.blocks)
+        elif event is not None:
+            events.append(event)
+    return events
 
 
 def _as_map(raw: Any) -> dict[str, Any]:
@@ -66,15 +82,17 @@ def _stored(fields: dict[str, Any]) -> Stored:
     if tokens and isinstance(tokens[0], list):  # Speculative decoding gives pairs.
         tokens = [pair[0] for pair in tokens]
     adapter, salt = fields.get("lora_name"), fields.get("cache_salt")
-    if len(tokens) != len(blocks) * size:
+    parent = fields.get("parent_block_hash")
+    # Sliding windows skip blocks, and old versions number an adapter without naming it.
+    if len(tokens) != len(blocks) * size or (fields.get("lora_id") and not adapter):
         tokens = []
     for index, extras in enumerate(fields.get("extra_keys") or ()):
         keys = list(extras or ())
         if adapter in keys:
             keys.remove(adapter)
-        if index == 0 and keys and isinstance(keys[-1], str):
+        if index == 0 and parent is None and keys and isinstance(keys[-1], str):
             salt = keys.pop()
         if keys:  # An image, say, which the gateway names in its own way.
             tokens = tokens[: index * size]
             break
-    return Stored(blocks, fields.get("parent_block_hash"), tokens, size, adapter, salt or "")
+    return Stored(blocks, parent, tokens, size, adapter, salt or "")
