@@ -97,8 +97,8 @@ def test_up_prints_a_request_that_works_and_stops_on_ctrl_c():
             for _ in range(2)
         )
         assert first["choices"][0]["message"]["content"]
-        assert first["usage"]["prefix_cached_tokens"] == 0
-        assert second["usage"]["prefix_cached_tokens"] > 0
+        # The gateway's trial request has already cached the template's opening.
+        assert first["usage"]["prefix_cached_tokens"] < second["usage"]["prefix_cached_tokens"]
 
         up.send_signal(signal.SIGINT)
         assert "Traceback" not in output + up.stdout.read()
