@@ -164,9 +164,10 @@ class Fleet:
             self._set_ranks(worker, len(facts.ranks))
             self._regroup()
         tokens = worker.settings.cache_tokens or facts.cache_tokens or tree.default_cache_tokens
-        described = (tokens // tree.block_size, facts.generation)
+        lower = facts.lower_tokens // tree.block_size
+        described = (tokens // tree.block_size + lower, facts.generation)
         for target, gauges in zip(worker.targets, facts.ranks, strict=True):
-            target.block_size = facts.block_size
+            target.block_size, target.shelf.lower = facts.block_size, lower
             if described != (target.shelf.capacity, target.shelf.generation):
                 self._scheduler.tree.describe(target.shelf, *described)
             self._scheduler.observe(target, gauges)

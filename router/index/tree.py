@@ -34,6 +34,8 @@ class Shelf:
     name: str
     capacity: int
     generation: str = ""
+    lower: int = 0
+    """The part of `capacity` that is in host memory or on disk."""
     spare: int = 0
     """Room beyond `capacity`, given while the worker's own events say what it evicts."""
     size: int = 0
@@ -41,6 +43,11 @@ class Shelf:
     """The part of `size` that running requests use."""
     released: OrderedDict[Node, None] = field(default_factory=OrderedDict)
     """Where prefixes end, oldest first. A node above them goes after its last held child."""
+
+    @property
+    def device(self) -> int:
+        """The part of `capacity` that running requests can use."""
+        return self.capacity - self.lower
 
 
 class Node(Run):
@@ -72,8 +79,8 @@ class Claim:
     node: Node
     known: int = 0
     """How much of the prefix the worker held before."""
-    idle: list[tuple[int, float]] = field(default_factory=list)
-    """The end and last use of each held node that nobody was using, deepest first."""
+    idle: list[tuple[int, int, float]] = field(default_factory=list)
+    """The start, end and last use of each held node that nobody was using, deepest first."""
 
 
 class Use(NamedTuple):
@@ -132,6 +139,12 @@ class PrefixTree:
             used = {shelf: end for shelf, hold in upper.holders.items() if hold.claims} | used
         sharers = max([hold.claims for hold in node.holders.values()], default=0)
         return Use(used, sharers, len(node.children) if depth == node.end else 0)
+
+    def idle(self, shelf: Shelf, hashes: bytes) -> list[tuple[int, int, float]]:
+        """What `Claim.idle` would be."""
+        node, depth = self.root.follow(hashes)
+        holds = ((upper, upper.holders.get(shelf)) for upper in node.lineage())
+        return [(n.start, min(n.end, depth), h.used) for n, h in holds if h and not h.claims]
 
     def claim(self, shelf: Shelf, hashes: bytes, now: float) -> Claim:
         """Record that a worker is about to run a prompt."""
@@ -205,7 +218,7 @@ class PrefixTree:
             else:
                 claim.known = claim.known or node.end
                 if not hold.claims:
-                    claim.idle.append((node.end, hold.used))
+                    claim.idle.append((node.start, node.end, hold.used))
             if hold.output and node is not claim.node:
                 # The prompt goes on from an earlier one: that one's answer is now part of it.
                 shelf.size -= hold.output

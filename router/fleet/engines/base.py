@@ -43,6 +43,8 @@ class Facts:
     block_size: int | None = None
     cache_tokens: int | None = None
     """Of one rank."""
+    lower_tokens: int = 0
+    """What it keeps besides, in host memory or on disk."""
     generation: str = ""
     ranks: list[Gauges] = field(default_factory=lambda: [Gauges()])
     """One for each data-parallel rank, as each has a cache of its own."""

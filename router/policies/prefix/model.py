@@ -31,7 +31,9 @@ class FleetModel:
     def claimed(self, claim: Claim, now: float) -> None:
         size = self._context.block_size
         tokens = claim.node.end * size + size // 2
-        self.workers[claim.shelf].book(claim.known * size, tokens, now, self._context.settings.tpot)
+        shelf, worker = claim.shelf, self.workers[claim.shelf]
+        loaded = worker.tiers.below(shelf, claim.idle, now) * size if shelf.lower else 0
+        worker.book(claim.known * size, tokens, loaded, now, self._context.settings.tpot)
         self.reuse.asked(claim.hashes, now)
         self._on_new_prefix(hash_at(claim.hashes, claim.known))
 

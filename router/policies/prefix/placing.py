@@ -78,7 +78,7 @@ class Placer:
         step = worker.step_time(target.load.context + worker.foreign_context)
         return (
             worker.rested_at - now < gate.debt * ttft
-            and shelf.claimed + worker.foreign_blocks + blocks <= gate.cache * shelf.capacity
+            and shelf.claimed + worker.foreign_blocks + blocks <= gate.cache * shelf.device
             and worker.backlog(now) < gate.backlog * ttft
             and step < gate.step * worker.step_goal(self._settings.tpot)
         )

@@ -9,6 +9,7 @@ from router.policies.base import Context, Hits
 from router.policies.prefix.model import FleetModel
 from router.policies.prefix.pace import Pace
 from router.policies.prefix.reuse import HORIZON
+from router.policies.prefix.tiers import LOAD_SHARE
 from router.scheduling.job import Job
 from router.scheduling.ledger import Target
 
@@ -57,12 +58,15 @@ class Pricing:
             shelf, hit = target.shelf, hits[target]
             worker = model.workers[shelf]
             prefill, decode = worker.prefill(hit, tokens), output * worker.read
+            loading = self._loading(job, shelf, now) if shelf.lower and hit else 0
+            prefill += loading * worker.token
             work = prefill + decode * tokens
 
             # Work uses up as much of the fleet wherever it runs, so it is priced at one pace.
             usual = typical.prefill(hit, tokens)
             damage, age = self._eviction(shelf, typical, (tokens - hit) // size, now)
             gpu_time = usual * (1 + CROWDING * HORIZON / (HORIZON + age)) + damage
+            gpu_time += loading * typical.token
             if hit < best:
                 copy = typical.prefill(hit, best)
                 # A short opening that all prompts share, as a template's is, should bind none.
@@ -70,7 +74,7 @@ class Pricing:
 
             blocks = tokens // size - in_use.get(shelf, 0)
             wait = worker.backlog(now) + worker.queued + worker.foreign_waiting * work
-            if shelf.claimed + worker.foreign_blocks + blocks > shelf.capacity:
+            if shelf.claimed + worker.foreign_blocks + blocks > shelf.device:
                 wait += ttft / 2
 
             price = (
@@ -84,6 +88,11 @@ class Pricing:
                 price += BLOCKING_PENALTY * ttft * self._blocked(shelf, wait + prefill, now)
             quotes.append(Quote(price, target, prefill, work, damage / (usual or 1), blocks))
         return quotes
+
+    def _loading(self, job: Job, shelf: Shelf, now: float) -> float:
+        """What bringing its hit back from a lower tier costs, in tokens of prefill."""
+        idle = self._tree.idle(shelf, job.prompt.hashes)
+        return LOAD_SHARE * self._size * self._model.workers[shelf].tiers.below(shelf, idle, now)
 
     def _eviction(self, shelf: Shelf, pace: Pace, blocks: int, now: float) -> tuple[float, float]:
         """The damage of making room for `blocks`, and the idle age of the newest victim."""

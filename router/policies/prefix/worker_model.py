@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from router.policies.prefix.pace import Effort, Pace
+from router.policies.prefix.tiers import LOAD_SHARE, Tiers
 from router.scheduling.job import Job, Placement
 from router.scheduling.ledger import Target
 
@@ -30,6 +31,7 @@ class Mark(NamedTuple):
 class WorkerModel(Pace):
     typical: Pace = field(default_factory=Pace)
     """The whole fleet's, which every worker's lessons go to as well."""
+    tiers: Tiers = field(default_factory=Tiers)
     free_at: float = 0.0
     """When the prefill sent so far should be done."""
     rested_at: float = 0.0
@@ -66,15 +68,22 @@ class WorkerModel(Pace):
     def step_goal(self, tpot: float) -> float:
         return max(TPOT_MARGIN * tpot, LEAST_GOAL * self.step)
 
-    def book(self, cached: int, tokens: int, now: float, tpot: float) -> None:
-        """A prefill was sent, by this gateway or another."""
+    def book(self, cached: int, tokens: int, loaded: int, now: float, tpot: float) -> None:
+        """A prefill was sent, by this gateway or another. `loaded` tokens come from a lower tier."""
         seconds, new, sent = self.prefill(cached, tokens), tokens - cached, self._sent
+        seconds += LOAD_SHARE * loaded * self.token
         duty = max(1 - self.step_time(self.context) / self.step_goal(tpot), LEAST_DUTY)
         self.free_at = max(self.free_at, now) + seconds
         self.rested_at = max(self.rested_at, now) + seconds / duty
         attention = sent.attention + new * (tokens + cached) / 2
         self._before_last = sent
-        self._sent = Mark(now, sent.tokens + new, attention, sent.seconds + seconds, self.context)
+        self._sent = Mark(
+            now,
+            sent.tokens + new + LOAD_SHARE * loaded,
+            attention,
+            sent.seconds + seconds,
+            self.context,
+        )
 
     def started(self, job: Job, placement: Placement) -> None:
         self._note_context(placement.target)
@@ -114,7 +123,7 @@ class WorkerModel(Pace):
 
     def observed(self, target: Target, block_size: int) -> None:
         shelf, gauges = target.shelf, target.gauges
-        unexplained = max(gauges.cache_use * shelf.capacity - shelf.claimed, 0)
+        unexplained = max(gauges.cache_use * shelf.device - shelf.claimed, 0)
         self.foreign_blocks += (unexplained - self.foreign_blocks) / 2
         self.foreign_context = round(self.foreign_blocks * block_size)
         self.foreign_waiting = min(

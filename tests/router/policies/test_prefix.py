@@ -74,6 +74,20 @@ def test_requests_that_share_a_cold_prefix_wait_for_one_prefill():
     assert len({job.placement.target for job in jobs}) == 1
 
 
+def test_a_hit_in_host_memory_beats_a_miss_but_not_a_hit_on_the_device():
+    desk = Desk("prefix", cache_tokens=400_000)
+    for target in desk.pool:
+        target.shelf.lower = 3000
+    for name in "AB":
+        desk.serve(prompt(doc=50_000), only=name)
+    desk.now += 5
+    desk.serve(unique(99_000), only="B")
+    desk.now += 5
+    desk.load("A", 1, context=10_000)
+    assert desk.serve(prompt(doc=50_000, q=100)) == "A"
+    assert desk.serve(prompt(doc=50_000, r=100), only="BC") == "B"
+
+
 def test_direct_traffic_is_seen_through_the_gauges():
     desk = Desk("prefix", "AB")
     desk.scheduler.observe(desk.targets["A"], Gauges(running=50, waiting=20, cache_use=0.9))
