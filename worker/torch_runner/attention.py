@@ -1,53 +1,39 @@
 """Attention over paged keys and values, for a flat batch with no padding.
 
-Token `t` of a sequence lives in slot `pages[t // block_size] * block_size + t % block_size`.
-Each layer writes the step's keys and values to their slots, gathers what every query may
-see, and calls torch's attention.
+Each layer writes the step's keys and values to their slots, and then makes a few reads: one for
+each prompt chunk, and one for each group of decoding sequences.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import accumulate
+from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from worker.runner import Work
+from worker.torch_runner.reads import ChunkRead, DecodeRead, Layout
 
 GROUP_SLOTS = 2**15  # Bounds the copy that gathering makes for a group of sequences.
-
-
-@dataclass(slots=True)
-class Group:
-    """Sequences with equally many queries, attended to in one call."""
-
-    rows: Tensor
-    """[sequences, queries]: places in the flat batch."""
-    slots: Tensor
-    """[sequences * keys]"""
-    mask: Tensor
-    """[sequences, 1, queries, keys]: added to the scores."""
+WORTH_SHARING = 256  # A shorter common prefix is read faster than it is set apart.
 
 
 class PagedBatch:
     """Where one step's tokens read and write. Built once, used by every layer."""
 
-    def __init__(self, batch: list[Work], store: Tensor, block_size: int) -> None:
+    def __init__(self, batch: list[Work], store: Tensor, block_size: int, sinks: int = 0) -> None:
         """`store` is [layers, 2, slots, key heads, head size]."""
-        self._batch = batch
-        self._store = store
-        self._block_size = block_size
+        self._batch, self._store, self._block_size, self._sinks = batch, store, block_size, sinks
         self.offsets = [0, *accumulate(work.end - work.start for work in batch)]
-        self._written = self._tensor(
-            [
-                work.generation.pages[at // block_size] * block_size + at % block_size
-                for work in batch
-                for at in range(work.start, work.end)
-            ]
-        )
-        self._groups: dict[int | None, list[Group]] = {}
+        written = [
+            work.generation.pages[at // block_size] * block_size + at % block_size
+            for work in batch
+            for at in range(work.start, work.end)
+        ]
+        self._written = torch.tensor(written, device=store.device)
+        self._reads: dict[int | None, list[ChunkRead | DecodeRead]] = {}
 
     def attend(
         self,
@@ -59,74 +45,65 @@ class PagedBatch:
         window: int | None,
     ) -> Tensor:
         """Takes and returns tensors of [tokens, heads, head size]."""
-        keys, values = self._store[layer]
+        keys, values = self._store[layer].unbind()
         keys.index_copy_(0, self._written, key)
         values.index_copy_(0, self._written, value)
-        if window not in self._groups:
-            self._groups[window] = [self._group(members, window) for members in self._partition()]
-        output = query.new_empty(query.shape)
-        for group in self._groups[window]:
-            output[group.rows] = _attend(query[group.rows], keys, values, group, scale)
-        return output
+        if window not in self._reads:
+            layout = Layout(self._store, self._block_size, window, self._sinks)
+            self._reads[window] = list(self._plan(layout))
+        reads, (tokens, heads, size) = self._reads[window], key.shape
+        grouped = (query * scale).reshape(tokens, heads, -1, size)
+        keys, values = keys.view(-1, size), values.view(-1, size)
+        if len(reads) == 1 and isinstance(reads[0].rows, slice):
+            return reads[0].attend(grouped, keys, values).reshape(query.shape)
+        output = torch.empty_like(grouped)
+        for read in reads:
+            output[read.rows] = read.attend(grouped[read.rows], keys, values)
+        return output.reshape(query.shape)
 
-    def _partition(self) -> Iterator[list[int]]:
-        """A prompt chunk goes alone. Single tokens go together where lengths are alike."""
-        batch = self._batch
-        together: list[int] = []
-        for member in sorted(range(len(batch)), key=lambda member: -batch[member].end):
-            work = batch[member]
+    def _plan(self, layout: Layout) -> Iterator[ChunkRead | DecodeRead]:
+        singles = []
+        for member, work in enumerate(self._batch):
             if work.end - work.start > 1:
-                yield [member]
+                yield ChunkRead(work, self.offsets[member], layout)
+            else:
+                singles.append(member)
+        for family, shared in [(singles, 0)] if layout.window else self._families(singles):
+            for members in self._alike(family, shared):
+                works = [self._batch[member] for member in members]
+                yield DecodeRead(works, [self.offsets[m] for m in members], shared, layout)
+
+    def _families(self, members: list[int]) -> Iterator[tuple[list[int], int]]:
+        """Sequences that share a long prefix, with its length, and then all the others."""
+        size, by_page, alone = self._block_size, defaultdict(list), []
+        depth = -(-WORTH_SHARING // size)
+        for member in members:
+            work = self._batch[member]
+            if work.start >= depth * size:
+                by_page[work.generation.pages[depth - 1]].append(member)
+            else:
+                alone.append(member)
+        for family in by_page.values():
+            if len(family) == 1:
+                alone += family
                 continue
-            longest = batch[together[0]].end if together else 0
-            if longest > max(2 * work.end, 128) or longest * (len(together) + 1) > GROUP_SLOTS:
-                yield together
+            works = [self._batch[member] for member in family]
+            tables = [work.generation.pages[: work.start // size] for work in works]
+            yield family, len(commonprefix(tables)) * size
+        yield alone, 0
+
+    def _alike(self, members: list[int], shared: int) -> Iterator[list[int]]:
+        """Groups of about one length, so that little is padding."""
+        together: list[int] = []
+        for member in sorted(members, key=lambda member: -self._batch[member].end):
+            own = self._batch[member].end - shared
+            longest = self._batch[together[0]].end - shared if together else 0
+            if longest > max(2 * own, 128) or longest * (len(together) + 1) > GROUP_SLOTS:
+                yield sorted(together)
                 together = []
             together.append(member)
         if together:
-            yield together
-
-    def _group(self, members: list[int], window: int | None) -> Group:
-        works = [self._batch[member] for member in members]
-        steps = torch.arange(works[0].end - works[0].start, device=self._store.device)
-        rows = self._tensor([self.offsets[member] for member in members])[:, None] + steps
-        query_at = self._tensor([work.start for work in works])[:, None] + steps
-        firsts = [max(work.start - window + 1, 0) if window else 0 for work in works]
-        width = max(work.end - first for work, first in zip(works, firsts, strict=True))
-        key_at = self._tensor(firsts)[:, None] + torch.arange(width, device=self._store.device)
-
-        hidden = key_at[:, None, :] > query_at[:, :, None]
-        if window:
-            hidden |= key_at[:, None, :] <= query_at[:, :, None] - window
-        mask = self._store.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        # Padding repeats the last real key: an unwritten slot may hold a NaN, which no mask hides.
-        slots = self._slots(works, torch.minimum(key_at, query_at[:, -1:]))
-        return Group(rows, slots.flatten(), mask[:, None])
-
-    def _slots(self, works: list[Work], positions: Tensor) -> Tensor:
-        tables = [work.generation.pages for work in works]
-        widest = max(map(len, tables))
-        pages = self._tensor([table + [0] * (widest - len(table)) for table in tables])
-        size = self._block_size
-        return pages.gather(1, positions // size) * size + positions % size
-
-    def _tensor(self, numbers: list[int] | list[list[int]]) -> Tensor:
-        return torch.tensor(numbers, device=self._store.device)
-
-
-def _attend(query: Tensor, keys: Tensor, values: Tensor, group: Group, scale: float) -> Tensor:
-    sequences, queries, _, head_size = query.shape
-    shape = (sequences, -1, *keys.shape[1:])
-    key = keys.index_select(0, group.slots).view(shape).transpose(1, 2)
-    value = values.index_select(0, group.slots).view(shape).transpose(1, 2)
-    if queries == 1:
-        # Heads that share a key head pose as its queries, so that the keys are read once.
-        folded = query.reshape(sequences, key.shape[1], -1, head_size)
-        output = scaled_dot_product_attention(folded, key, value, group.mask, scale=scale)
-        return output.reshape(query.shape)
-    return scaled_dot_product_attention(
-        query.transpose(1, 2), key, value, group.mask, scale=scale, enable_gqa=True
-    ).transpose(1, 2)
+            yield sorted(together)
 
 
 def paged_attention(
