@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Self
+from typing import Protocol, Self
 
 from router.tokenizer.blocks import cut_blocks
 from router.tokenizer.trie import Run
+from worker.sequence import Sequence
 
 
 class PageRun(Run):
@@ -35,14 +36,22 @@ class PageRun(Run):
         super().absorb_parent()
 
 
+class Watcher(Protocol):
+    def stored(self, run: PageRun, writer: Sequence | None) -> None:
+        """A run is new. It has no writer if it was copied from another tier."""
+
+    def removed(self, hashes: bytes) -> None: ...
+
+
 class PrefixCache:
     def __init__(self, pages: int) -> None:
         self.capacity = pages
         self.root = PageRun()
         self.free = list(range(pages - 1, -1, -1))
         self.evictable = 0
-        self.on_evict: Callable[[PageRun, int], None] | None = None
-        """Told of a run, and the depth from which it is about to lose its blocks."""
+        self.watcher: Watcher | None = None
+        self.on_evict: Callable[[PageRun], None] | None = None
+        """Told of a run that is about to lose pages to make room."""
         # Where released prefixes end, oldest first. A run above them goes after its last child.
         self._released: OrderedDict[PageRun, None] = OrderedDict()
 
@@ -54,19 +63,17 @@ class PrefixCache:
         """How many leading blocks are cached."""
         return self.root.follow(hashes)[1]
 
-    def lock(self, hashes: bytes, most: int, then_allocate: int = 0) -> PageRun | None:
-        """Lock up to `most` cached blocks of a prompt against eviction; return their end.
+    def hold(self, hashes: bytes, most: int) -> PageRun:
+        """Lock up to `most` cached blocks of a prompt against eviction; return their end."""
+        return self._lock_at(*self.root.follow(cut_blocks(hashes, 0, most)))
 
-        Does nothing, and returns None, unless the prompt could then grow to `then_allocate` pages.
-        """
+    def lock(self, hashes: bytes, most: int, then_allocate: int) -> PageRun | None:
+        """`hold`, but only if the prompt could then grow to `then_allocate` pages."""
         node, depth = self.root.follow(cut_blocks(hashes, 0, most))
         idle = sum(min(run.end, depth) - run.start for run in node.lineage() if not run.locks)
         if then_allocate - depth > self.available - idle:
             return None
-        if depth < node.end:
-            node = node.split(depth)
-        self._lock(node, self.root)
-        return node
+        return self._lock_at(node, depth)
 
     def pages_to(self, anchor: PageRun) -> list[int]:
         pages: list[int] = []
@@ -77,13 +84,20 @@ class PrefixCache:
     def allocate(self, count: int) -> list[int]:
         """Take `count` private pages. The caller has checked that they are `available`."""
         while len(self.free) < count:
-            self._evict(count - len(self.free))
+            self._evict(count - len(self.free), self.on_evict)
         split = len(self.free) - count
         pages = self.free[split:]
         del self.free[split:]
         return pages
 
-    def publish(self, anchor: PageRun, hashes: bytes, pages: list[int], blocks: int) -> PageRun:
+    def publish(
+        self,
+        anchor: PageRun,
+        hashes: bytes,
+        pages: list[int],
+        blocks: int,
+        writer: Sequence | None = None,
+    ) -> PageRun:
         """Share a sequence's first `blocks` pages, and move its lock to their end.
 
         Where another sequence got there first, `pages` is changed to point at that one's copy.
@@ -100,11 +114,13 @@ class PrefixCache:
             node = PageRun(node, cut_blocks(hashes, depth, blocks))
             node.pages = pages[depth:blocks]
             self.evictable += blocks - depth
+            if self.watcher:
+                self.watcher.stored(node, writer)
         self._lock(node, anchor)
         self._compress(node)
         return node
 
-    def release(self, anchor: PageRun, pages: list[int]) -> None:
+    def release(self, anchor: PageRun, pages: list[int], evict_first: bool = False) -> None:
         """Unlock a sequence's prefix and free its private tail."""
         self.free += pages[anchor.end :]
         for run in anchor.lineage():
@@ -114,12 +130,19 @@ class PrefixCache:
             self._released.pop(run, None)
         if anchor.end:
             self._released[anchor] = None
+            self._released.move_to_end(anchor, last=not evict_first)
             self._compress(anchor)
 
     def clear(self) -> None:
         """Drop every page that is not in use."""
         while self.evictable:
-            self._evict(self.evictable)
+            self._evict(self.evictable, None)
+
+    def _lock_at(self, node: PageRun, depth: int) -> PageRun:
+        if depth < node.end:
+            node = node.split(depth)
+        self._lock(node, self.root)
+        return node
 
     def _lock(self, node: PageRun, above: PageRun) -> None:
         while node is not above:
@@ -136,14 +159,16 @@ class PrefixCache:
             node.absorb_parent()
             upper = node.parent
 
-    def _evict(self, wanted: int) -> None:
+    def _evict(self, wanted: int, save: Callable[[PageRun], None] | None) -> None:
         run = next(iter(self._released))
         if run.locks or run.children:
             del self._released[run]  # Its release, or its last child's eviction, brings it back.
             return
         kept = max(len(run.pages) - wanted, 0)
-        if self.on_evict:
-            self.on_evict(run, run.start + kept)
+        if save:
+            save(run)
+        if self.watcher:
+            self.watcher.removed(cut_blocks(run.hashes, kept, len(run.pages)))
         self.free += run.pages[kept:]
         self.evictable -= len(run.pages) - kept
         if kept:

@@ -5,17 +5,23 @@ is being computed, but pages change hands only between steps.
 """
 
 import asyncio
+import hashlib
 import logging
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from router.protocol.errors import ApiError
+from router.tokenizer.blocks import pack_tokens
 from worker.cache import PrefixCache
 from worker.generation import Generation, Sample
 from worker.hashing import PageHasher
-from worker.runner import Runner, Work
+from worker.pins import Pin
+from worker.runner import ModelFacts, Runner, Work
 from worker.scheduler import Scheduler, Step
 from worker.settings import WorkerOptions
+from worker.tables import PageTables
+from worker.tiers import Tier, Tiers
+from worker.window import WindowTables
 
 logger = logging.getLogger(__name__)
 
@@ -23,14 +29,23 @@ logger = logging.getLogger(__name__)
 FATAL_FAILURES = 3
 
 
+def _page_tables(facts: ModelFacts, options: WorkerOptions) -> PageTables:
+    size = options.block_size
+    device = PrefixCache(facts.cache_tokens // size)
+    tiers = Tiers(device, options.host_cache_tokens // size, options.disk_cache_tokens // size)
+    if window := options.sliding_window or facts.window:
+        return WindowTables(tiers, size, window, options.sink_tokens)
+    return PageTables(tiers, size)
+
+
 class Engine:
     def __init__(self, runner: Runner, options: WorkerOptions, clock: Callable[[], float]) -> None:
         self.runner = runner
         self.clock = clock
-        self.cache = PrefixCache(runner.facts.cache_tokens // options.block_size)
-        self.scheduler = Scheduler(
-            self.cache, options.block_size, options.step_tokens, options.max_running
-        )
+        tables, by_prefix = _page_tables(runner.facts, options), options.order == "prefix"
+        self.scheduler = Scheduler(tables, options.step_tokens, options.max_running, by_prefix)
+        self.cache, self.tiers, self.pins = tables.cache, tables.tiers, self.scheduler.pins
+        self.pin_quota_tokens = int(self.cache.capacity * options.pin_quota) * options.block_size
         self.alive = True
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -40,13 +55,58 @@ class Engine:
         self._arrived = asyncio.Event()
         self._failures = 0
         self._next_bundle = 0.0
+        self.on_reset: Callable[[], None] | None = None
         self.reset_cache()
 
     def reset_cache(self) -> None:
-        """Forget every prefix. Pages in use stay, but under the new key no prompt finds them."""
+        """Forget every prefix and pin. Pages in use stay, but under a new key none is found."""
         self.hasher = PageHasher(self.scheduler.block_size)
         self.cache_generation = secrets.token_hex(8)
+        for pin_id in list(self.pins.by_id):
+            self.unpin(pin_id)
         self.cache.clear()
+        self.tiers.clear_lower()
+        if self.on_reset:
+            self.on_reset()
+
+    def pin(self, tokens: Sequence[int], salt: str) -> Pin:
+        """Set pages aside for a prefix. They are kept from when a request next computes it."""
+        size = self.scheduler.block_size
+        if len(tokens) < size:
+            message = f"A pin needs a whole page of {size} tokens, and this has {len(tokens)}."
+            raise ApiError(400, message, code="pin_too_short")
+        packed = pack_tokens(tokens[: len(tokens) - len(tokens) % size])
+        pin_id = hashlib.sha256(ascii(salt).encode() + packed).hexdigest()[:32]
+        if pin_id not in self.pins.by_id:
+            pin = Pin(pin_id, self.hasher.of_prompt(packed, salt))
+            self._check_pin_room(self.pins.pages_with(pin))
+            self.pins.add(pin)
+        return self.pins.by_id[pin_id]
+
+    def unpin(self, pin_id: str) -> bool:
+        return self.pins.remove(pin_id)
+
+    def _check_pin_room(self, pages: int) -> None:
+        if (tokens := pages * self.scheduler.block_size) > self.pin_quota_tokens:
+            message = f"Pins would take {tokens} tokens, and the quota is {self.pin_quota_tokens}."
+            raise ApiError(409, message, code="pin_quota_exceeded")
+        if any(self.scheduler.most_pages(g) > self.cache.capacity - pages for g in self._active):
+            message = "A request in progress may need the pages that this pin would take."
+            raise ApiError(503, message, code="pin_must_wait")
+
+    def tier_tokens(self, tier: Tier) -> int:
+        cache = self.tiers.caches.get(tier)
+        return cache.capacity * self.scheduler.block_size if cache else 0
+
+    @property
+    def pinned_tokens(self) -> int:
+        return self.pins.pages * self.scheduler.block_size
+
+    @property
+    def context_tokens(self) -> int:
+        """The longest that a request may be, beside the pins."""
+        facts = self.runner.facts
+        return min(facts.context_tokens, facts.cache_tokens - self.pinned_tokens)
 
     def check_alive(self) -> None:
         if not self.alive:
@@ -98,8 +158,11 @@ class Engine:
         batch = self._batch(step)
         yielding = [work.generation for work in batch if work.yields_token]
         try:
+            if step.copies:
+                await self.runner.copy(step.copies)
             rounds = await self.runner.run(batch, step.repeats)
         except Exception:
+            self.scheduler.abandon(step)
             self._failures += 1
             if self._failures >= FATAL_FAILURES:
                 raise

@@ -20,18 +20,21 @@ class EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         engine, scheduler = self._engine, self._engine.scheduler
+        loaded = engine.tiers.loaded_pages * scheduler.block_size
         counters = [
             ("prompt_tokens", "Prompt tokens of started sequences.", engine.prompt_tokens),
             ("cached_tokens", "Prompt tokens served from the cache.", engine.cached_tokens),
             ("prefilled_tokens", "Tokens computed in prefill.", scheduler.prefilled_tokens),
             ("generated_tokens", "Tokens generated.", engine.generated_tokens),
             ("preemptions", "Sequences set back for lack of pages.", scheduler.preemptions),
+            ("loaded_tokens", "Tokens brought back from host memory or disk.", loaded),
             ("steps", "Steps of the model.", scheduler.steps),
         ]
         gauges = [
             ("running", "Sequences being computed.", scheduler.running),
             ("waiting", "Sequences in the queue.", len(scheduler.waiting)),
-            ("used_tokens", "Cache held by running sequences.", engine.used_tokens),
+            ("used_tokens", "Cache held by running sequences and pins.", engine.used_tokens),
+            ("pinned_tokens", "Cache set aside for pins.", engine.pinned_tokens),
             ("cache_tokens", "The cache's size.", engine.runner.facts.cache_tokens),
         ]
         for name, meaning, value in counters:

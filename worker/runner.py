@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from worker.generation import Generation, Sample
+from worker.tiers import Copy
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,10 @@ class ModelFacts:
     """Where a chat without `max_tokens` is cut, for a runner that never ends one itself."""
     bundle_seconds: float = 0.0
     """How long tokens between the first and the last may be held, to be sent together."""
+    obeys_grammars: bool = True
+    """Whether its tokens come from a sampler that a `Guide` can hold to a grammar."""
+    window: int | None = None
+    """The model's own sliding window, if every layer has it."""
 
 
 class Work(NamedTuple):
@@ -33,6 +38,9 @@ class Work(NamedTuple):
 
 class Runner(Protocol):
     facts: ModelFacts
+
+    async def copy(self, copies: list[Copy]) -> None:
+        """Move pages between tiers, in order, ahead of the next step."""
 
     async def run(self, batch: list[Work], repeats: int) -> list[list[Sample]]:
         """Run a step at least once and at most `repeats` times, without blocking the event loop.

@@ -1,7 +1,7 @@
 """Continuous batching: what each step of the model computes.
 
 A step gives one token to every decoding sequence, and spends the rest of its budget on
-prompts, first come first served. Call `plan`, run the model, then call `advance`.
+prompts, by arrival or by prefix. Call `plan`, run the model, then call `advance`.
 
 Decoding sequences all move in step, so they are not updated one by one: their counts follow
 from the step counter, and two heaps say who needs a page or reaches its limit next. A step
@@ -11,11 +11,13 @@ then costs the same for 500 sequences as for one, and many steps can be taken at
 from collections import deque
 from dataclasses import dataclass
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, islice
 
-from router.tokenizer.blocks import count_blocks
-from worker.cache import PrefixCache
+from worker.order import next_by_prefix
+from worker.pins import Pins
 from worker.sequence import Sequence
+from worker.tables import PageTables
+from worker.tiers import Copy
 
 
 @dataclass(slots=True)
@@ -33,14 +35,18 @@ class Step:
     """Prompt work. Every sequence in `Scheduler.decoding` computes one token besides."""
     repeats: int
     """How many times in a row this step could run, if nothing arrived meanwhile."""
+    copies: list[Copy]
+    """Pages to move between tiers, in order, before anything is computed."""
 
 
 class Scheduler:
     def __init__(
-        self, cache: PrefixCache, block_size: int, step_tokens: int, max_running: int
+        self, tables: PageTables, step_tokens: int, max_running: int, by_prefix: bool = False
     ) -> None:
-        self.cache = cache
-        self.block_size = block_size
+        self.tables = tables
+        self.cache, self.tiers, self.block_size = tables.cache, tables.tiers, tables.block_size
+        self.pins = Pins(tables)
+        self.by_prefix = by_prefix
         self.step_tokens = step_tokens
         self.max_running = min(max_running, step_tokens)
         self.waiting: deque[Sequence] = deque()
@@ -68,8 +74,11 @@ class Scheduler:
         """The position of the token that a decoding sequence computes next."""
         return sequence.computed + self.steps - sequence.since
 
+    def most_pages(self, sequence: Sequence) -> int:
+        return self.tables.pages_for(sequence.prompt_tokens + sequence.max_tokens - 1)
+
     def add(self, sequence: Sequence) -> None:
-        if self._pages_for(sequence.prompt_tokens + sequence.max_tokens - 1) > self.cache.capacity:
+        if self.most_pages(sequence) > self.cache.capacity - self.pins.pages:
             raise ValueError("the sequence cannot fit in the cache")
         self.waiting.append(sequence)
 
@@ -94,7 +103,14 @@ class Scheduler:
             chunks.append(Chunk(sequence, sequence.computed, end))
             budget -= end - sequence.computed
         steady = self.decoding and not chunks and self.preemptions == preemptions
-        return Step(chunks, self._steady_steps() if steady else 1)
+        return Step(chunks, self._steady_steps() if steady else 1, self.tiers.take_copies())
+
+    def abandon(self, step: Step) -> None:
+        """Record that `step` failed. The caller then finishes its sequences."""
+        if step.copies:  # There is no telling which of them were made.
+            self.tiers.clear_lower()
+            for chunk in step.chunks:
+                chunk.sequence.computed = 0
 
     def advance(self, step: Step, repeats: int = 1) -> list[Sequence]:
         """Record that `step` ran `repeats` times. Returns the sequences that hit their limit."""
@@ -106,7 +122,8 @@ class Scheduler:
             sequence = chunk.sequence
             self.prefilled_tokens += chunk.end - chunk.start
             sequence.computed = chunk.end
-            self._publish(sequence)
+            self.tables.publish(sequence)
+            self.pins.hold_computed()
             if chunk.end == sequence.length:
                 self._start_decoding(sequence)
         finished = []
@@ -120,24 +137,22 @@ class Scheduler:
             self._end_due.clear()
         return finished
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
     def _admit(self) -> bool:
         if not self.waiting or self.running >= self.max_running:
             return False
-        sequence = self.waiting[0]
-        pages = self._pages_for(sequence.length)
-        # The last token is always computed: its logits give the next one.
-        anchor = self.cache.lock(sequence.hashes, (sequence.length - 1) // self.block_size, pages)
-        if anchor is None:
+        sequence = (
+            next_by_prefix(self.waiting, self.prefilling, self.tables)
+            if self.by_prefix
+            else self.waiting[0]
+        )
+        if sequence is None or not self.tables.open(sequence):
             return False
-        sequence.anchor = anchor
-        sequence.pages = self.cache.pages_to(anchor) + self.cache.allocate(pages - anchor.end)
-        sequence.computed = anchor.end * self.block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        self.prefilling.append(self.waiting.popleft())
+        for earlier in islice(self.waiting, self.waiting.index(sequence)):
+            earlier.overtaken += 1
+        self.waiting.remove(sequence)
+        self.prefilling.append(sequence)
         return True
 
     def _start_decoding(self, sequence: Sequence) -> None:
@@ -160,10 +175,12 @@ class Scheduler:
         """Give a page to each sequence that runs out by then, preempting the newest if need be."""
         while self._page_due and self._page_due[0][0] <= through_step:
             _, mark, sequence = heappop(self._page_due)
+            if self.decoding.get(sequence) == mark:
+                self.tables.slide(sequence, self.position(sequence))
             while self.decoding.get(sequence) == mark and not self.cache.available:
                 self._preempt(next(reversed(self.prefilling or self.decoding)))
             if self.decoding.get(sequence) == mark:
-                sequence.pages += self.cache.allocate(1)
+                self.tables.extend(sequence)
                 self._await_page(sequence, mark)
 
     def _steady_steps(self) -> int:
@@ -179,13 +196,6 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def _publish(self, sequence: Sequence) -> None:
-        assert sequence.anchor is not None
-        blocks = min(sequence.computed // self.block_size, count_blocks(sequence.hashes))
-        sequence.anchor = self.cache.publish(
-            sequence.anchor, sequence.hashes, sequence.pages, blocks
-        )
-
     def _stop(self, sequence: Sequence) -> None:
         if self.decoding.pop(sequence, None) is None:
             self.prefilling.remove(sequence)
@@ -193,7 +203,6 @@ class Scheduler:
             sequence.generated += self.steps - sequence.since
             sequence.computed += self.steps - sequence.since
             self.decode_context -= sequence.length
-        self._publish(sequence)
-        assert sequence.anchor is not None
-        self.cache.release(sequence.anchor, sequence.pages)
+        self.tables.publish(sequence)
+        self.tables.close(sequence)
         sequence.anchor, sequence.pages, sequence.computed = None, [], 0

@@ -29,6 +29,13 @@ class Sequence:
     since: int = 0
     anchor: PageRun | None = None
     """The end of the cached prefix that this sequence has locked."""
+    overtaken: int = 0
+    """How many later requests have started before it."""
+
+    # Under a sliding window, blocks are locked one by one.
+    held: dict[int, PageRun] = field(default_factory=dict)
+    unshared: list[int] = field(default_factory=list)
+    """The blocks whose pages are still private, in order."""
 
     @property
     def length(self) -> int:

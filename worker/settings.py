@@ -1,8 +1,16 @@
 """A worker's options. Importing this costs no torch and no transformers."""
 
-from typing import Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    DirectoryPath,
+    Field,
+    FilePath,
+    SecretStr,
+    model_validator,
+)
 
 from router.protocol.keys import is_loopback
 
@@ -27,6 +35,24 @@ class WorkerOptions(BaseModel):
     block_size: int = Field(16, gt=0, description="Tokens in a cache page.")
     step_tokens: int = Field(512, gt=0, description="Most tokens computed in one step.")
     max_running: int = Field(64, gt=0, description="Most sequences computed together.")
+    max_waiting: int = Field(4096, gt=0, description="With this many queued, requests get a 503.")
+    order: Literal["prefix", "arrival"] = Field(
+        "prefix", description="Which waiting request starts next. Emulated default: arrival."
+    )
+    sliding_window: int | None = Field(
+        None, gt=0, description="Tokens that a token attends to. Default: the model's own."
+    )
+    sink_tokens: int = Field(0, ge=0, description="First tokens that every window also keeps.")
+    host_cache_tokens: int = Field(0, ge=0, description="Evicted tokens kept in host memory.")
+    disk_cache_tokens: int = Field(0, ge=0, description="Evicted tokens kept on disk.")
+    disk_cache_folder: DirectoryPath | None = Field(None, description="Holds the disk tier's file.")
+    pin_quota: float = Field(0.25, ge=0, le=0.5, description="The share of the cache for pins.")
+    pin_file: FilePath | None = Field(None, description="A JSON list of chats to pin at start.")
+    allow_debug_config: bool = Field(False, description="Honour `debug_config` in requests.")
+    cache_events: bool | None = Field(
+        None, description="Publish cache events. Default: on loopback, unless emulated."
+    )
+    eager: bool = Field(False, description="On a GPU, decode without CUDA graphs.")
     threads: int | None = Field(None, gt=0, description="CPU threads. Default: torch's choice.")
     max_body_bytes: int = Field(8 * 2**20, gt=0, description="Larger requests get a 413.")
     log_interval: float = Field(10, gt=0, description="Seconds between hit-rate log lines.")
@@ -38,6 +64,8 @@ class WorkerOptions(BaseModel):
                 f"{self.host} is not a loopback address, and there is no key: "
                 "set api_key, or allow_public_without_keys"
             )
+        if self.disk_cache_tokens and not self.disk_cache_folder:
+            raise ValueError("disk_cache_tokens needs disk_cache_folder")
         return self
 
 

@@ -5,8 +5,11 @@ from typing import Annotated
 
 import msgspec
 
+from worker.tiers import Copy, Tier
+
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Size = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -21,6 +24,11 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     attention: Seconds = 1.05e-9
     """For each prefill token, times the tokens before it."""
     cache_tokens: Size = 440_000
+    host_tokens: Count = 0
+    disk_tokens: Count = 0
+    host_load_token: Seconds = 131_072 / 25e9
+    """To bring a token back from host memory: its bytes, at 25 GB/s."""
+    disk_load_token: Seconds = 131_072 / 6e9
     context_tokens: Size = 131_072
     step_tokens: Size = 8192
     max_running: Size = 1024
@@ -32,12 +40,19 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             raise ValueError("a decoding step must take some time")
 
     def faster(self, factor: float) -> "Profile":
-        times = ("step", "context_token", "decode_sequence", "prefill_token", "attention")
+        times = ["step", "context_token", "decode_sequence", "prefill_token", "attention"]
+        times += ["host_load_token", "disk_load_token"]
         return msgspec.structs.replace(self, **{t: getattr(self, t) / factor for t in times})
 
     def prefill_time(self, start: int, end: int) -> float:
         """What computing tokens `start` to `end` of a prompt adds to a step."""
         return (end - start) * (self.prefill_token + self.attention * (start + end) / 2)
+
+    def load_time(self, copies: list[Copy], block_size: int) -> float:
+        """What copies add to a step. Those that move pages down are taken to overlap with it."""
+        a_token = {Tier.HOST: self.host_load_token, Tier.DISK: self.disk_load_token}
+        loads = (copy for copy in copies if copy.target is Tier.DEVICE)
+        return block_size * sum(len(load.source_pages) * a_token[load.source] for load in loads)
 
     def decode_time(self, sequences: int, context: int, steps: int = 1) -> float:
         """`steps` steps of `sequences` whose lengths sum to `context` at first, and grow."""

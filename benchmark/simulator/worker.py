@@ -8,6 +8,8 @@ from router.scheduling.ledger import Gauges
 from worker.cache import PrefixCache
 from worker.scheduler import Scheduler, Step
 from worker.sequence import Sequence
+from worker.tables import PageTables
+from worker.tiers import Tiers
 from worker.timing import Profile
 
 
@@ -21,7 +23,11 @@ class SimulatedWorker:
     def __init__(self, name: str, profile: Profile, block_size: int, clock: VirtualClock) -> None:
         self.name, self.profile, self._clock = name, profile, clock
         self.cache = PrefixCache(profile.cache_tokens // block_size)
-        self.scheduler = Scheduler(self.cache, block_size, profile.step_tokens, profile.max_running)
+        lower = profile.host_tokens // block_size, profile.disk_tokens // block_size
+        self.tiers = Tiers(self.cache, *lower)
+        self.lower_tokens = sum(lower) * block_size
+        tables = PageTables(self.tiers, block_size)
+        self.scheduler = Scheduler(tables, profile.step_tokens, profile.max_running)
         self.longest = min(profile.context_tokens, self.cache.capacity * block_size)
         self._cancelled: list[Task] = []
         self._step: Step | None = None
@@ -55,6 +61,8 @@ class SimulatedWorker:
     def _run_for(self, step: Step, repeats: int) -> None:
         scheduler, profile = self.scheduler, self.profile
         seconds = profile.decode_time(len(scheduler.decoding), scheduler.decode_context, repeats)
+        if step.copies:
+            seconds += profile.load_time(step.copies, scheduler.block_size)
         for chunk in step.chunks:
             seconds += profile.prefill_time(chunk.start, chunk.end)
         self._repeats = repeats

@@ -33,6 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("fleet").add_argument
     add("--workers", type=count, nargs="+", default=[8], metavar="N", help="(default: 8)")
     add("--cache-tokens", type=count, nargs="+", metavar="N", help="each worker's cache")
+    add("--host-tokens", type=count, metavar="N", help="each worker's host-memory tier")
     add("--profile", metavar="FILE", help="a worker's timing, from bench --fit (default: an H100)")
     add("--speeds", type=number, nargs="+", default=[1.0], metavar="X", help="dealt out in turn")
     add("--gateways", type=count, default=1, metavar="N", help="their shared view lags 50 ms")
@@ -87,6 +88,7 @@ def _setups(args: Namespace) -> list[Setup]:
     from router.scheduling.settings import QueueSettings
 
     profile, duration = read_profile(args.profile), args.duration or Setup.duration
+    profile = structs.replace(profile, host_tokens=args.host_tokens or profile.host_tokens)
     setup = Setup(
         speeds=tuple(args.speeds),
         exact_view=args.exact_view,

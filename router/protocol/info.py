@@ -11,6 +11,12 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     cache_tokens: int
     generation: str
     """Changes whenever the cache starts empty: at a restart or a reset."""
+    host_tokens: int = 0
+    disk_tokens: int = 0
+    """The sizes of the tiers that evicted pages move down to."""
+    events: str | None = None
+    events_replay: str | None = None
+    """ZMQ endpoints of cache events, in which `*` stands for the worker's host."""
     step_tokens: int | None = None
     max_running: int | None = None
     running: int = 0

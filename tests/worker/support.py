@@ -5,6 +5,8 @@ from collections import Counter
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from worker.window import WindowTables
+
 SHAPE = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -44,19 +46,31 @@ def save_tiny_model(folder, architecture, vocabulary=100):
 
 
 def audit(scheduler):
-    """Every page is in exactly one place, and every lock belongs to a running sequence."""
+    """Every page is in exactly one place, and every lock belongs to a running sequence or a pin."""
     cache = scheduler.cache
     running = [*scheduler.prefilling, *scheduler.decoding]
+    anchors = [run for pin in scheduler.pins.by_id.values() for run in pin.held or ()]
+    private = []
+    for sequence in running:
+        anchors += [sequence.anchor, *sequence.held.values()]
+        if isinstance(scheduler.tables, WindowTables):
+            private += [sequence.pages[block] for block in sequence.unshared]
+        else:
+            private += sequence.pages[sequence.anchor.end :]
+        assert sequence.pages[: sequence.anchor.end] == cache.pages_to(sequence.anchor)
+        assert all([sequence.pages[block]] == run.pages for block, run in sequence.held.items())
+    audit_cache(cache, anchors, private)
+    for lower in scheduler.tiers.lower.values():
+        audit_cache(lower, [], [])
+    assert scheduler.decode_context == sum(scheduler.position(s) + 1 for s in scheduler.decoding)
+
+
+def audit_cache(cache, anchors, private):
     runs = list(cache.root.children.values())
     for run in runs:
         runs.extend(run.children.values())
     shared = [page for run in runs for page in run.pages]
-    private = [page for sequence in running for page in sequence.pages[sequence.anchor.end :]]
     assert sorted(cache.free + shared + private) == list(range(cache.capacity))
-
-    locks = Counter(run for sequence in running for run in sequence.anchor.lineage())
+    locks = Counter(run for anchor in anchors for run in anchor.lineage())
     assert all(run.locks == locks[run] and len(run.pages) == run.end - run.start for run in runs)
     assert cache.evictable == sum(len(run.pages) for run in runs if not run.locks)
-    for sequence in running:
-        assert sequence.pages[: sequence.anchor.end] == cache.pages_to(sequence.anchor)
-    assert scheduler.decode_context == sum(scheduler.position(s) + 1 for s in scheduler.decoding)

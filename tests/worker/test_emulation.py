@@ -19,6 +19,8 @@ from worker.parameters import Parameters
 from worker.scheduler import Scheduler
 from worker.sequence import Sequence
 from worker.settings import WorkerOptions
+from worker.tables import PageTables
+from worker.tiers import Tiers
 from worker.timing import Profile
 
 PROFILE = Profile(video_tokens=320)
@@ -73,7 +75,7 @@ def emulate(requests):
 
 def step_by_step(requests):
     """The times of each request's first and last token, with no steps skipped and no timers."""
-    scheduler = Scheduler(PrefixCache(20_000), 16, PROFILE.step_tokens, 64)
+    scheduler = Scheduler(PageTables(Tiers(PrefixCache(20_000)), 16), PROFILE.step_tokens, 64)
     sequences = [Sequence(prompt, output, b"") for _, prompt, output in requests]
     due = [(request[0], sequence) for request, sequence in zip(requests, sequences, strict=True)]
     now, first, last = 0.0, {}, {}

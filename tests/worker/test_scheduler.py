@@ -7,6 +7,8 @@ from tests.worker.support import audit
 from worker.cache import PrefixCache
 from worker.scheduler import Scheduler
 from worker.sequence import Sequence
+from worker.tables import PageTables
+from worker.tiers import Tiers
 
 BLOCK = 4
 
@@ -15,7 +17,9 @@ class Bench:
     """A scheduler under a stand-in model, whose slots remember the prefix they were written for."""
 
     def __init__(self, pages=64, step_tokens=16, max_running=8):
-        self.scheduler = Scheduler(PrefixCache(pages), BLOCK, step_tokens, max_running)
+        self.scheduler = Scheduler(
+            PageTables(Tiers(PrefixCache(pages)), BLOCK), step_tokens, max_running
+        )
         self.tokens, self.slots, self.ends = {}, {}, {}
 
     def add(self, prompt, max_tokens=1):

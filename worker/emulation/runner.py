@@ -6,6 +6,7 @@ from random import Random
 
 from worker.generation import Sample
 from worker.runner import ModelFacts, Work
+from worker.tiers import Copy
 from worker.timing import Profile
 
 BUNDLE_SECONDS = 0.05
@@ -16,7 +17,12 @@ SCRIPT_TOKENS = 1009
 
 class EmulatedRunner:
     def __init__(
-        self, profile: Profile, words: list[int], vocabulary: int, clock: Callable[[], float]
+        self,
+        profile: Profile,
+        words: list[int],
+        vocabulary: int,
+        clock: Callable[[], float],
+        block_size: int = 16,
     ) -> None:
         self.facts = ModelFacts(
             context_tokens=min(profile.context_tokens, profile.cache_tokens),
@@ -24,18 +30,25 @@ class EmulatedRunner:
             vocabulary=vocabulary,
             end_tokens=frozenset(),
             answer_tokens=ANSWER_TOKENS,
+            obeys_grammars=False,
             bundle_seconds=0.8 * BUNDLE_SECONDS,  # So that an early timer does not skip a bundle.
         )
         self._profile = profile
         self._clock = clock
+        self._block_size = block_size
+        self._loading = 0.0
         self._script = [Sample(token) for token in Random(0).choices(words, k=SCRIPT_TOKENS)]
         # When the modelled GPU is next free. Steps follow on from this and not from the clock,
         # so a late timer delays one step's tokens and nothing after them.
         self._free_at = 0.0
         self._arrival: asyncio.Future[float] | None = None
 
+    async def copy(self, copies: list[Copy]) -> None:
+        self._loading += self._profile.load_time(copies, self._block_size)
+
     async def run(self, batch: list[Work], repeats: int) -> list[list[Sample]]:
         start = max(self._free_at, min(work.generation.received_at for work in batch))
+        start, self._loading = start + self._loading, 0.0
         lengths = [work.end for work in batch if work.decodes]
         profile, load = self._profile, (len(lengths), sum(lengths))
         steps = await self._repeat(start, load, repeats) if repeats > 1 else 1

@@ -14,16 +14,20 @@ from worker.server import build_app
 from worker.settings import WorkerOptions
 from worker.timing import Profile
 
-SIZES = {"cache_tokens", "context_tokens", "step_tokens", "max_running"}
+# Each option, with its name in a profile.
+SIZES = {name: name for name in ("cache_tokens", "context_tokens", "step_tokens", "max_running")}
+SIZES |= {"host_cache_tokens": "host_tokens", "disk_cache_tokens": "disk_tokens"}
 
 
 def emulated_apps(
     options: WorkerOptions, profile: Profile, tokenizer: ModelTokenizer, count: int = 1
 ) -> list[FastAPI]:
     """Workers that share only the tokenizer. Sizes given in `options` override the profile's."""
-    given = options.model_dump(include=SIZES, exclude_unset=True, exclude_none=True)
-    profile = msgspec.structs.replace(profile, **given)
-    options = options.model_copy(update={name: getattr(profile, name) for name in SIZES})
+    given = options.model_dump(exclude_unset=True, exclude_none=True)
+    profile = msgspec.structs.replace(profile, **{SIZES[n]: given[n] for n in SIZES if n in given})
+    settled = {name: getattr(profile, field) for name, field in SIZES.items()}
+    settled |= {"order": given.get("order", "arrival"), "cache_events": bool(options.cache_events)}
+    options = options.model_copy(update=settled)
     if profile.cache_tokens < options.block_size:
         raise ValueError("the cache is smaller than one block")
     whole_pages = profile.cache_tokens - profile.cache_tokens % options.block_size
@@ -31,7 +35,9 @@ def emulated_apps(
     words = single_token_words(tokenizer.hf)
     reader = PromptReader(options, tokenizer, MediaStandIns(list(words), profile.video_tokens))
     runners = (
-        EmulatedRunner(profile, list(words.values()), len(tokenizer.hf), time.monotonic)
+        EmulatedRunner(
+            profile, list(words.values()), len(tokenizer.hf), time.monotonic, options.block_size
+        )
         for _ in range(count)
     )
     return [build_app(options, runner, reader) for runner in runners]

@@ -9,8 +9,10 @@ import torch
 from worker.generation import Sample
 from worker.runner import ModelFacts, Work
 from worker.settings import WorkerOptions
+from worker.tiers import Copy
 from worker.torch_runner.model import PagedModel
 from worker.torch_runner.sampler import sample
+from worker.torch_runner.stores import Stores
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +24,7 @@ class TorchRunner:
             torch.set_num_threads(options.threads)
         self.model = PagedModel(options)
         self.facts = _facts(self.model, options, end_token)
+        self.stores = Stores(self.model.store, options)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
         logger.info(
             "Loaded %s on %s in %s: a context of %d tokens, a cache of %d",
@@ -32,6 +35,9 @@ class TorchRunner:
             self.facts.cache_tokens,
         )
 
+    async def copy(self, copies: list[Copy]) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._thread, self.stores.copy, copies)
+
     async def run(self, batch: list[Work], repeats: int) -> list[list[Sample]]:
         return [await asyncio.get_running_loop().run_in_executor(self._thread, self._step, batch)]
 
@@ -40,6 +46,7 @@ class TorchRunner:
 
     def close(self) -> None:
         self._thread.shutdown()
+        self.stores.close()
 
     def _step(self, batch: list[Work]) -> list[Sample]:
         with torch.inference_mode():
@@ -54,7 +61,9 @@ def _facts(model: PagedModel, options: WorkerOptions, end_token: int | None) -> 
         raise ValueError(f"The model and its cache allow a context of at most {longest} tokens.")
     named = model.module.generation_config.eos_token_id
     ends = [end_token, *(named if isinstance(named, list) else [named])]
+    all_slide = set(getattr(config, "layer_types", None) or ()) <= {"sliding_attention"}
     return ModelFacts(
+        window=getattr(config, "sliding_window", None) if all_slide else None,
         context_tokens=options.context_tokens or longest,
         cache_tokens=model.cache_tokens,
         vocabulary=config.vocab_size,

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from router.fleet.engines.base import Engine
+from router.fleet.engines.base import Engine, EventSource
 from router.protocol.info import WorkerInfo
 from router.scheduling.ledger import Gauges
 
@@ -16,4 +16,5 @@ class Prefixgate(Engine):
         facts = self.facts
         facts.block_size, facts.cache_tokens = info.block_size, info.cache_tokens
         facts.generation = info.generation
+        facts.events = [EventSource(info.events, info.events_replay)] if info.events else []
         facts.ranks = [Gauges(info.running, info.waiting, info.used_tokens / info.cache_tokens)]
