@@ -28,6 +28,11 @@ tenants:         # each has its own keys, limits and cache: see docs/tenants.md
 admin_key: null  # for /admin and /metrics
 allow_public_without_keys: false
 
+pins:            # prompts kept in every worker's cache: see docs/fleet.md
+  # - system: You are a careful assistant.   # or messages, and either with tools
+  #   model: my-model                        # default: each worker's own
+  #   tenants: [acme]                        # default: all
+
 tokenizer: null  # a Hugging Face name or a folder; null uses the model that the workers name
 policy: prefix   # docs/policies.md lists the others
 secret: null     # keys the block hashes; gateways that share a Redis need the same one

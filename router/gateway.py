@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from router.fleet.dns import DnsSource
 from router.fleet.fleet import Fleet
 from router.fleet.followers import Followers
+from router.fleet.pins import Pins
 from router.fleet.roster import Roster
 from router.gossip import Gossip
 from router.index.shared import SharedTree
@@ -30,7 +31,7 @@ from router.tenants.directory import Directory
 
 log = logging.getLogger(__name__)
 
-RELOADABLE = {"workers", "tenants", "api_key", "admin_key"}
+RELOADABLE = {"workers", "tenants", "api_key", "admin_key", "pins"}
 
 
 class Gateway:
@@ -46,6 +47,7 @@ class Gateway:
         self.tenants = Directory(settings, time.monotonic)
         self.fleet = Fleet(settings, self.scheduler, session)
         self.roster = Roster(self.fleet)
+        self.pins = Pins(settings, self.fleet, self.tree, session)
         self.sync: Sync | None = None
         if isinstance(self.tree, SharedTree):
             gossip = Gossip(self.scheduler, self.tenants, self.roster)
@@ -70,6 +72,7 @@ class Gateway:
             return
         self.roster.set_source("config", settings.workers)
         self.tenants.configure(settings)
+        self.pins.configure(settings)
         log.info("Reloaded the workers, tenants and keys")
 
     async def start(self) -> None:
@@ -87,6 +90,7 @@ class Gateway:
         async with asyncio.TaskGroup() as group:
             for chore in (self._tick(), self._forget_idle(), self._discover(), followers.run()):
                 group.create_task(chore)
+            group.create_task(self.pins.run())
             if self.sync:
                 group.create_task(self.sync.run())
             if reloads:

@@ -85,6 +85,25 @@ class TenantSettings(Section):
         return cls.model_construct(name="", keys=[], max_priority=99)
 
 
+class PinSettings(Section):
+    model: str | None = None
+    system: str | None = Field(default=None, min_length=1)
+    messages: list[dict[str, Any]] = []
+    tools: list[dict[str, Any]] = []
+    tenants: list[str] = []
+
+    @property
+    def chat(self) -> dict[str, Any]:
+        messages = self.messages or [{"role": "system", "content": self.system}]
+        return {"messages": messages} | ({"tools": self.tools} if self.tools else {})
+
+    @model_validator(mode="after")
+    def _one_prompt(self) -> Self:
+        if bool(self.system) == bool(self.messages):
+            raise ValueError("give either system or messages")
+        return self
+
+
 class RedisSettings(Section):
     url: SecretStr | None = None
     cluster: bool = False
@@ -141,6 +160,7 @@ class Settings(Section):
     tenants: list[TenantSettings] = []
     admin_key: Key | None = None
     allow_public_without_keys: bool = False
+    pins: list[PinSettings] = []
     tokenizer: str | None = None
     policy: str = "prefix"
     secret: SecretStr | None = None
@@ -173,6 +193,9 @@ class Settings(Section):
         keys = [self.admin_key, *(key for tenant in tenants for key in tenant.keys)]
         if len(set(keys)) < len(keys):
             raise ValueError("a key is used twice: each tenant, and the admin, needs its own")
+        pinned_for = {name for pin in self.pins for name in pin.tenants}
+        if unknown := pinned_for - {tenant.name for tenant in tenants}:
+            raise ValueError(f"a pin names {min(unknown)!r}, which is not a tenant")
         if self.processes > 1 and not self.redis.url:
             raise ValueError("several processes share their tree through Redis: set redis.url")
         return self

@@ -64,9 +64,9 @@ class Link:
     def __init__(self, session: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> None:
         self._session, self._url, self._headers = session, url, headers
 
-    async def get(self, path: str, payload: Any = None) -> bytes | None:
+    async def get(self, path: str, payload: Any = None, method: str | None = None) -> bytes | None:
         """A route's body, or None if the worker has no such route. A payload makes it a POST."""
-        method = "GET" if payload is None else "POST"
+        method = method or ("GET" if payload is None else "POST")
         async with self._session.request(
             method, self._url + path, json=payload, headers=self._headers, allow_redirects=False
         ) as reply:
