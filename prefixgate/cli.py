@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from prefixgate.commands import bench, serve, simulate, status, up, worker
+from prefixgate.commands import bench, check_gpu, serve, simulate, status, up, worker
 from prefixgate.errors import UserError
 from prefixgate.logs import configure_logging
 
@@ -17,6 +17,7 @@ COMMANDS = {
     "worker": worker,
     "bench": bench,
     "simulate": simulate,
+    "check-gpu": check_gpu,
 }
 
 

@@ -13,7 +13,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHUTDOWN = 120.0  # Seconds that open requests get to finish, as at the gateway by default.
 KEY_VARIABLE = "PREFIXGATE_WORKER_API_KEY"  # Not a flag, which anyone could read in `ps`.
 FLAGS = [name for name in WorkerOptions.model_fields if name not in ("model", "api_key")]
-TORCH_OPTIONS = ("device", "dtype", "threads")
+TORCH_OPTIONS = ("device", "dtype", "eager", "threads")
 LOAD_ERRORS = (OSError, ValueError, RuntimeError, ImportError)
 
 

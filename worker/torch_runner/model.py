@@ -1,7 +1,7 @@
 """A Hugging Face model whose attention reads and writes our pages."""
 
-import math
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,6 +10,10 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from worker.runner import Work
 from worker.settings import WorkerOptions
 from worker.torch_runner.attention import PagedBatch, paged_attention
+
+if TYPE_CHECKING:
+    from worker.torch_runner.gpu.batch import KernelBatch
+    from worker.torch_runner.gpu.steps import KernelSteps
 
 # Other families may load and then be quietly wrong (capped scores, recurrent state, windows
 # that only their mask knows of). Each one listed is tested against plain transformers.
@@ -26,46 +30,70 @@ ARCHITECTURES = (
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 ATTENTION = "prefixgate"
 HOST_CACHE_BYTES = 2 * 2**30
-CUDA_CACHE_SHARE = 0.8  # Of the memory that the weights leave. Activations need the rest.
+
+AttentionInterface.register(ATTENTION, paged_attention)
 
 
 class PagedModel:
-    def __init__(self, options: WorkerOptions) -> None:
+    def __init__(
+        self, options: WorkerOptions, module: Any = None, kernel: bool | None = None
+    ) -> None:
+        """Checks bring their own `module`, and say whether to take the GPU path on any device."""
         self.device = _choose_device(options.device)
-        self.module = _load(options, self.device)
-        self._block_size = options.block_size
-        config = self.module.config
-        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        head_size = getattr(config, "head_dim", None)
-        head_size = head_size or config.hidden_size // config.num_attention_heads
-        layers, dtype = config.num_hidden_layers, self.module.dtype
-        token_bytes = math.prod((layers, 2, heads, head_size, dtype.itemsize))
-        tokens = options.cache_tokens or self._cache_bytes() // token_bytes
-        self.cache_tokens: int = tokens - tokens % options.block_size
+        self.module = _load(options, self.device) if module is None else module
+        self._options = options
+        page = options.block_size
+        tokens = options.cache_tokens or self._cache_bytes() // self._new_store(1).nbytes
+        self.cache_tokens: int = tokens - tokens % page
         if not self.cache_tokens:
-            raise ValueError(f"The cache must hold a page of {options.block_size} tokens.")
-        # Left unwritten, so that the host commits memory only as pages are used.
-        shape = (layers, 2, self.cache_tokens, heads, head_size)
-        self.store = torch.empty(shape, dtype=dtype, device=self.device)
+            raise ValueError(f"The cache must hold a page of {page} tokens.")
+        kernel = self.device.type == "cuda" if kernel is None else kernel
+        # A graph's padding writes to a spare page after the cache's own.
+        self.store = self._new_store(self.cache_tokens + (page if kernel else 0))
+        self.kernel_steps = self._kernel_steps(self.store) if kernel else None
+        if self.kernel_steps:
+            self.kernel_steps.capture()
 
     def forward(self, batch: list[Work]) -> Tensor:
         """Compute a step. Returns a row of float32 logits for each work that yields a token."""
-        paged = PagedBatch(batch, self.store, self._block_size)
+        if self.kernel_steps:
+            return self.kernel_steps.forward(batch)
+        paged = PagedBatch(batch, self.store, self._options.block_size, self._options.sink_tokens)
         tokens = [t for work in batch for t in work.generation.tokens[work.start : work.end]]
         positions = [at for work in batch for at in range(work.start, work.end)]
         last = [paged.offsets[i + 1] - 1 for i, work in enumerate(batch) if work.yields_token]
+        tensor = partial(torch.tensor, dtype=torch.long, device=self.device)
+        return self._logits(tensor(tokens), tensor(positions), tensor(last), paged)
+
+    def _logits(
+        self, tokens: Tensor, positions: Tensor, last: Tensor, paged: "PagedBatch | KernelBatch"
+    ) -> Tensor:
         logits: Tensor = self.module(
-            input_ids=torch.tensor([tokens], device=self.device),
-            position_ids=torch.tensor([positions], device=self.device),
-            logits_to_keep=torch.tensor(last, dtype=torch.long, device=self.device),
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            logits_to_keep=last,
             use_cache=False,
             paged_batch=paged,
         ).logits
         return logits[0].float()
 
+    def _new_store(self, slots: int) -> Tensor:
+        config = self.module.config
+        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        head_size = getattr(config, "head_dim", None)
+        head_size = head_size or config.hidden_size // config.num_attention_heads
+        # Left unwritten, so that the host commits memory only as pages are used.
+        shape = (config.num_hidden_layers, 2, slots, heads, head_size)
+        return torch.empty(shape, dtype=self.module.dtype, device=self.device)
+
+    def _kernel_steps(self, store: Tensor) -> "KernelSteps":
+        from worker.torch_runner.gpu.steps import KernelSteps  # A CPU worker needs no Triton.
+
+        return KernelSteps(self.module, self._logits, store, self._options)
+
     def _cache_bytes(self) -> int:
         if self.device.type == "cuda":
-            return int(torch.cuda.mem_get_info(self.device)[0] * CUDA_CACHE_SHARE)
+            return self._kernel_steps(self._new_store(self._options.block_size)).free_bytes()
         return HOST_CACHE_BYTES
 
 
@@ -85,7 +113,6 @@ def _load(options: WorkerOptions, device: torch.device) -> Any:
             f"{options.model} is a {config.model_type} model. "
             f"The worker runs: {', '.join(ARCHITECTURES)}."
         )
-    AttentionInterface.register(ATTENTION, paged_attention)
     default = torch.float32 if device.type == "cpu" else "auto"
     module: Any = AutoModelForCausalLM.from_pretrained(
         options.model,

@@ -1,0 +1,94 @@
+"""Check and time the worker's GPU path on a model with random weights."""
+
+import gc
+import logging
+import os
+from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from prefixgate.commands.worker import require_torch
+from prefixgate.errors import UserError, summary
+
+if TYPE_CHECKING:
+    from worker.torch_runner.gpu.shapes import Shape
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--shape",
+        choices=["1b", "8b", "tiny"],
+        default="1b",
+        help="the model's size; tiny runs on the CPU, in Triton's interpreter (default: 1b)",
+    )
+
+
+def run(args: Namespace) -> None:
+    interpreted = args.shape == "tiny"
+    if interpreted:
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
+    require_torch()
+
+    import torch
+
+    if not (interpreted or torch.cuda.is_available()):
+        raise UserError("torch finds no CUDA GPU. --shape tiny runs the checks on the CPU")
+    if not find_spec("triton"):
+        raise UserError("the GPU path needs Triton, which runs on Linux: pip install triton")
+
+    from worker.torch_runner.gpu.shapes import SHAPES
+
+    shape = SHAPES[args.shape]
+    place = "the CPU, where no graph is captured and speeds mean nothing"
+    print(f"Shape {args.shape} on {place if interpreted else torch.cuda.get_device_name()}")
+    try:
+        with torch.no_grad():
+            module = shape.build()
+            _check(shape, module)
+            _report_cache(shape, module)
+            _time(shape, module)
+    except torch.OutOfMemoryError as error:
+        raise UserError(f"shape {args.shape} does not fit: {summary(error)}") from error
+
+
+def _check(shape: "Shape", module: Any) -> None:
+    from worker.torch_runner.gpu.check import checks
+
+    print(f"\n{'Against the plain path':36}{'error':>9}{'limit':>9}")
+    passed = True
+    for check in checks(shape, module):
+        verdict = "ok" if check.passed else "FAILED"
+        print(f"{check.name:36}{check.error:9.1e}{check.limit:9.0e}  {verdict}", flush=True)
+        passed &= check.passed
+    if not passed:
+        raise UserError("the GPU path disagrees with the plain one")
+
+
+def _report_cache(shape: "Shape", module: Any) -> None:
+    import torch
+
+    from worker.torch_runner.model import PagedModel
+
+    if shape.device == "cuda":
+        model = PagedModel(shape.options(cache_tokens=None), module)
+        model.forward(shape.prompts(shape.step_tokens // shape.prompt_tokens))
+        free = torch.cuda.mem_get_info()[0] / 2**30
+        print(f"\nA cache sized from memory: {model.cache_tokens:,} tokens, {free:.1f} GiB left")
+
+
+def _time(shape: "Shape", module: Any) -> None:
+    import torch
+
+    from worker.torch_runner.gpu import speed
+
+    gc.collect()  # A model and its graphs refer to each other, and so keep their cache.
+    torch.cuda.empty_cache()
+    logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # Not in the table.
+    bandwidth = speed.bandwidth(shape.device)
+    limits = [speed.decode_limit(shape, module, count, bandwidth) for count in shape.batches]
+    print(f"\nTokens a second. The limit is for {bandwidth / 1e9:,.0f} GB/s, measured in a copy.")
+    print(f"{'':32}{'sequences':>10}{'prefill':>10}{'decode':>10}{'limit':>12}{'share':>7}")
+    for name, speeds in speed.contenders(shape, module):
+        for count, (prefill, decode), limit in zip(shape.batches, speeds, limits, strict=True):
+            rates = f"{prefill:10,.0f}{decode:10,.0f}{limit:12,.0f}{decode / limit:7.0%}"
+            print(f"{name:32}{count:10}{rates}", flush=True)

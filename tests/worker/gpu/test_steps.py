@@ -1,0 +1,114 @@
+"""Whole steps on the GPU path, with the graphs' buffers and padding but no capture."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+pytest.importorskip("triton")
+
+from tests.worker.support import SHAPE, save_tiny_model
+from worker.settings import WorkerOptions
+from worker.torch_runner.gpu import memory
+from worker.torch_runner.gpu.batch import KernelBatch, stand_in
+from worker.torch_runner.gpu.graphs import buckets, can_capture
+from worker.torch_runner.model import ARCHITECTURES, PagedModel
+
+torch.set_num_threads(1)  # On tensors this small, threads only wait for each other.
+
+TEXTS = [list(range(first, first + 16)) for first in (3, 30, 60)]
+
+
+def load(folder, architecture, **options):
+    plain = save_tiny_model(folder, architecture)
+    options = {"cache_tokens": 48, "block_size": 4, "max_running": 4, **options}
+    model = PagedModel(WorkerOptions(model=str(folder), device="cpu", **options), kernel=True)
+    model.store.fill_(torch.nan)
+    return model, plain
+
+
+def work(index, start, end):
+    return stand_in(TEXTS[index][:end], list(range(index, 12, 3)), start, end)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@torch.inference_mode()
+def test_logits_match_transformers(tmp_path, architecture):
+    model, plain = load(tmp_path, architecture)
+    assert (model.kernel_steps.graphs is None) == (architecture in ("mixtral", "qwen3_moe"))
+    steps = [[work(0, 0, 13), work(1, 0, 3)], [work(0, 13, 14), work(1, 3, 4)]]
+    got = torch.cat([model.forward(batch) for batch in steps])
+    expected = plain(torch.tensor(TEXTS)).logits[[0, 1, 0, 1], [12, 2, 13, 3]]
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+
+
+@torch.inference_mode()
+def test_padding_touches_only_the_spare_slot_and_buckets_share_buffers(tmp_path):
+    model, plain = load(tmp_path, "llama")
+    steps = [[work(i, 0, 1) for i in range(3)], [work(2, 1, 2)], [work(2, 2, 3), work(0, 1, 2)]]
+    assert all(map(model.kernel_steps.graphs.covers, steps))
+    got = torch.cat([model.forward(batch) for batch in steps])
+    expected = plain(torch.tensor(TEXTS)).logits[[0, 1, 2, 2, 2, 0], [0, 0, 0, 1, 2, 1]]
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    written = model.store[0, 0, :, 0, 0].isfinite().nonzero().flatten().tolist()
+    assert written == [0, 1, 4, 8, 9, 10, model.cache_tokens]
+
+
+def test_only_decodes_that_fit_use_a_graph(tmp_path):
+    graphs = load(tmp_path, "llama")[0].kernel_steps.graphs
+    assert not graphs.covers([work(0, 0, 1), work(1, 0, 2)])
+    assert not graphs.covers([stand_in([5, 6], [0], 0, 1)])
+    assert not graphs.covers([work(0, 0, 1)] * 5)
+    assert load(tmp_path, "llama", eager=True)[0].kernel_steps.graphs is None
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "gpt2", "llama", "mistral", "qwen3"])
+def test_a_captured_step_never_involves_the_host(tmp_path, monkeypatch, architecture):
+    """Reading a value, or making a tensor from Python's, would fail during capture."""
+    calls = set()
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, call, types, args=(), kwargs=None):
+            calls.add(call.overloadpacket.__name__)
+            return call(*args, **kwargs or {})
+
+    step = load(tmp_path, architecture)[0].kernel_steps.graphs._steps[2]
+    monkeypatch.setattr(KernelBatch, "attend", lambda self, layer, query, *_: query.contiguous())
+    with Record():
+        step()
+    assert "embedding" in calls
+    assert not calls & {"_local_scalar_dense", "lift_fresh", "nonzero", "is_nonzero", "equal"}
+
+
+def test_rope_that_changes_with_length_is_not_captured():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    config = AutoConfig.for_model("llama", vocab_size=10, rope_parameters=rope, **SHAPE)
+    assert not can_capture(AutoModelForCausalLM.from_config(config))
+
+
+def test_buckets_end_at_the_largest_batch():
+    assert buckets(1) == [1]
+    assert buckets(20) == [1, 2, 4, 8, 16, 20]
+    assert buckets(96)[-4:] == [56, 64, 80, 96]
+
+
+@pytest.mark.parametrize(("free", "expected"), [(50_000, 50_000 - 600 - 9600 - 5000), (900, 0)])
+def test_the_cache_gets_what_the_largest_step_leaves(tmp_path, monkeypatch, free, expected):
+    model, _ = load(tmp_path, "llama", max_running=3, step_tokens=10)
+    readings = {
+        "reset_peak_memory_stats": None,
+        "memory_reserved": 1000,
+        "max_memory_reserved": 1300,
+        "mem_get_info": (free, 100_000),
+    }
+    for name, reading in readings.items():
+        monkeypatch.setattr(torch.cuda, name, lambda device, reading=reading: reading)
+    assert model._kernel_steps(model._new_store(4)).free_bytes() == expected
+
+
+@pytest.mark.parametrize(("step_tokens", "max_running"), [(512, 64), (100, 7), (4, 64)])
+def test_the_warm_up_is_no_smaller_than_any_step(step_tokens, max_running):
+    options = WorkerOptions(model="m", step_tokens=step_tokens, max_running=max_running)
+    batch = memory.largest_step(options, context=1024)
+    assert sum(work.yields_token for work in batch) == max_running
+    assert sum(work.end - work.start for work in batch) >= step_tokens + max_running
