@@ -7,8 +7,9 @@ from collections import Counter
 from typing import Any
 
 from router.protocol.request import Fields
+from worker.calls import CallReader, call_format
 from worker.generation import Delta, Sample
-from worker.parameters import Parameters
+from worker.parameters import ChatParameters, Parameters
 from worker.text import token_bytes
 
 
@@ -38,9 +39,8 @@ class Answer(ABC):
         index, text = deltas[0].index, "".join(delta.text for delta in deltas)
         choice = {
             "index": index,
-            **self._content(text, first=not self._tokens_sent[index]),
+            **self._content(index, text, deltas[-1].finish_reason),
             "logprobs": self._logprobs(deltas) if self._wants_logprobs else None,
-            "finish_reason": deltas[-1].finish_reason,
         }
         self._tokens_sent[index] += len(deltas)
         return choice
@@ -49,7 +49,7 @@ class Answer(ABC):
         return token_bytes(self._hf, token).decode(errors="backslashreplace")
 
     @abstractmethod
-    def _content(self, text: str, first: bool) -> Fields: ...
+    def _content(self, index: int, text: str, finish_reason: str | None) -> Fields: ...
 
     @abstractmethod
     def _logprobs(self, deltas: list[Delta]) -> Fields: ...
@@ -60,9 +60,29 @@ class ChatAnswer(Answer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _content(self, text: str, first: bool) -> Fields:
-        role = {"role": "assistant"} if first else {}
-        return {"delta" if self._streamed else "message": {**role, "content": text}}
+    def __init__(self, model: str, hf: Any, parameters: Parameters) -> None:
+        super().__init__(model, hf, parameters)
+        self._readers: list[CallReader] = []
+        if isinstance(parameters, ChatParameters) and (form := call_format(hf, parameters)):
+            self._readers = [CallReader(form, parameters) for _ in range(parameters.n)]
+
+    def _content(self, index: int, text: str, finish_reason: str | None) -> Fields:
+        message: Fields = {} if self._tokens_sent[index] else {"role": "assistant"}
+        message["content"] = text
+        if self._readers:
+            reader = self._readers[index]
+            message |= self._with_calls(*reader.feed(text, last=finish_reason is not None))
+            if reader.count and finish_reason == "stop":
+                finish_reason = "tool_calls"
+        return {"delta" if self._streamed else "message": message, "finish_reason": finish_reason}
+
+    def _with_calls(self, content: str, calls: list[Fields]) -> Fields:
+        if not calls:
+            return {"content": content}
+        if not self._streamed:
+            for call in calls:
+                del call["index"]
+        return {"content": content or None, "tool_calls": calls}
 
     def _logprobs(self, deltas: list[Delta]) -> Fields:
         return {"content": [self._position(delta.sample) for delta in deltas]}
@@ -80,8 +100,8 @@ class TextAnswer(Answer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _content(self, text: str, first: bool) -> Fields:
-        return {"text": text}
+    def _content(self, index: int, text: str, finish_reason: str | None) -> Fields:
+        return {"text": text, "finish_reason": finish_reason}
 
     def _logprobs(self, deltas: list[Delta]) -> Fields:
         samples = [delta.sample for delta in deltas]

@@ -15,10 +15,13 @@ from router.protocol.asgi import (
 )
 from router.protocol.errors import ApiError
 from router.protocol.sse import DONE, encode_event
+from worker.admission import Admission
 from worker.answers import Answer, ChatAnswer, TextAnswer
 from worker.engine import Engine
 from worker.generation import Delta
+from worker.grammar import Grammars
 from worker.job import Job
+from worker.pinning import asked_pins
 from worker.prompts import PromptReader
 
 
@@ -26,18 +29,25 @@ from worker.prompts import PromptReader
 class Completions:
     engine: Engine
     reader: PromptReader
+    admission: Admission
+    grammars: Grammars
     chat: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received_at = self.engine.clock()
         try:
-            parameters, prompts = await self.reader.read(scope, receive, self.chat)
-            hf = self.reader.tokenizer.hf
-            job = Job(self.engine, hf, parameters, prompts, received_at)
-            answer = (ChatAnswer if self.chat else TextAnswer)(self.reader.model, hf, parameters)
-            reply = _stream if parameters.stream else _send_whole
-            with job:
-                await while_connected(receive, reply(job, answer, send))
+            with self.admission.place():
+                parameters, prompts = await self.reader.read(scope, receive, self.chat)
+                guide = await self.grammars.guide(parameters)
+            with asked_pins(self.engine, parameters, prompts):
+                hf = self.reader.tokenizer.hf
+                job = Job(self.engine, hf, parameters, prompts, received_at, guide)
+                answer = (ChatAnswer if self.chat else TextAnswer)(
+                    self.reader.model, hf, parameters
+                )
+                reply = _stream if parameters.stream else _send_whole
+                with job:
+                    await while_connected(receive, reply(job, answer, send))
         except ApiError as error:
             await respond_error(send, error)
         except ClientLeft:

@@ -9,6 +9,7 @@ from random import Random
 
 from router.protocol.errors import ApiError
 from router.tokenizer.blocks import HASH_BYTES, count_blocks
+from worker.grammar import Guide
 from worker.hashing import PageHasher
 from worker.parameters import Parameters
 from worker.sequence import Sequence
@@ -49,6 +50,7 @@ class Generation(Sequence):
     deliver: Callable[[Delta | ApiError], None]
     received_at: float
     """When its request came, before it was tokenized."""
+    guide: Guide | None = None
     followers: list[Generation] = field(default_factory=list)
     """Other choices for this prompt. They start once it is cached, so it is computed once."""
 
@@ -78,6 +80,10 @@ class Generation(Sequence):
 
     def accept(self, samples: tuple[Sample, ...], send: bool) -> None:
         """Take tokens until one ends the generation. Unless `send`, they may be held back."""
+        if self.guide and self.guide.failure:
+            self.done = True
+            self.deliver(self.guide.failure)
+            return
         one_by_one = self.parameters.stop or self.parameters.alternatives is not None
         for sample in samples:
             self.tokens.append(sample.token)

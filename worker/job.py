@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from router.protocol.errors import ApiError, prompt_too_long
+from worker.calls import call_format
 from worker.engine import Engine
 from worker.generation import Delta, Generation
+from worker.grammar import Guide
 from worker.parameters import Parameters, TextParameters, invalid
 from worker.text import Detokenizer, StopFinder
 
@@ -27,10 +29,15 @@ class Job:
         parameters: Parameters,
         prompts: list[Sequence[int]],
         received_at: float,
+        guide: Guide | None = None,
     ) -> None:
         self.parameters = parameters
         self._engine = engine
         self._hf = hf
+        self._guide = guide
+        # Some models mark a call with special tokens.
+        reads_marks = not guide and call_format(hf, parameters)
+        self._skip_special_tokens = parameters.skip_special_tokens and not reads_marks
         self._received_at = received_at
         self._arrived_at = engine.clock()
         self._deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
@@ -88,7 +95,7 @@ class Job:
                 raise invalid(name, f"token {token} is outside the vocabulary of {vocabulary}")
 
     def _max_tokens(self, prompt: Sequence[int]) -> int:
-        parameters, context = self.parameters, self._engine.runner.facts.context_tokens
+        parameters, context = self.parameters, self._engine.context_tokens
         asked = parameters.max_completion_tokens or parameters.max_tokens
         needed = len(prompt) + (asked or parameters.min_tokens or 1)
         if needed > context:
@@ -101,7 +108,8 @@ class Job:
 
     def _generation(self, index: int, prompt: Sequence[int]) -> Generation:
         parameters = self.parameters
-        end_tokens = () if parameters.ignore_eos else self._engine.runner.facts.end_tokens
+        endless = parameters.ignore_eos or parameters.debug_config.ignore_eos
+        end_tokens = () if endless else self._engine.runner.facts.end_tokens
         seed = None if parameters.seed is None else f"{parameters.seed}/{index % parameters.n}"
         # A completion continues its prompt's text. A chat's answer is a text of its own.
         preceding = prompt if isinstance(parameters, TextParameters) else []
@@ -115,8 +123,9 @@ class Job:
             stop_tokens=frozenset([*end_tokens, *parameters.stop_token_ids]),
             random=Random(seed),
             hasher=self._engine.hasher,
-            detokenizer=Detokenizer(self._hf, preceding, parameters.skip_special_tokens),
+            detokenizer=Detokenizer(self._hf, preceding, self._skip_special_tokens),
             stop_finder=StopFinder(parameters.stop_texts),
             deliver=self._deltas.put_nowait,
             received_at=self._received_at,
+            guide=self._guide.copy() if self._guide else None,
         )

@@ -1,7 +1,7 @@
 """What a request may ask of the worker, and what it may not."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -21,6 +21,38 @@ Shape = TypeVar("Shape")
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+
+
+class DebugConfig(msgspec.Struct, forbid_unknown_fields=True):
+    pinned_system_prompt: bool = False
+    ignore_eos: bool = False
+
+
+class JsonSchema(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class ResponseFormat(msgspec.Struct, frozen=True):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    def __post_init__(self) -> None:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError("this type needs `json_schema`")
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        given = self.json_schema if self.type == "json_schema" else None
+        return given.schema if given else {"type": "object"}
+
+
+class Function(msgspec.Struct):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(msgspec.Struct):
+    function: Function
 
 
 class Parameters(msgspec.Struct, kw_only=True):
@@ -46,7 +78,14 @@ class Parameters(msgspec.Struct, kw_only=True):
     stop: StopText | Annotated[list[StopText], Meta(max_length=64)] = []
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=1024)] = []
     ignore_eos: bool = False
+    debug_config: DebugConfig = msgspec.field(default_factory=DebugConfig)
     skip_special_tokens: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+
+    @property
+    def guided_by(self) -> str | None:
+        """The field that holds the answer to a grammar, if one does."""
+        return None if self.response_format.type == "text" else "response_format"
 
     @property
     def stop_texts(self) -> list[str]:
@@ -62,6 +101,24 @@ class ChatParameters(Parameters, kw_only=True):
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable_functions(self) -> list[Function]:
+        choice, functions = self.tool_choice, [tool.function for tool in self.tools]
+        if isinstance(choice, Tool):
+            return [function for function in functions if function.name == choice.function.name]
+        return [] if choice == "none" else functions
+
+    @property
+    def guided_by(self) -> str | None:
+        return "tool_choice" if self.forces_call else super().guided_by
 
     @property
     def alternatives(self) -> int | None:
@@ -108,11 +165,9 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "prompt_embeds": [],
     "prompt_logprobs": [],
-    "response_format": [{"type": "text"}],
     "return_token_ids": [False],
     "structured_outputs": [],
     "suffix": [""],
-    "tool_choice": ["auto", "none"],
     "truncate_prompt_tokens": [],
     "use_beam_search": [False],
     "web_search_options": [],
@@ -123,7 +178,7 @@ def invalid(param: str, reason: str) -> ApiError:
     return ApiError(400, f"Invalid `{param}`: {reason}.", code="invalid_value", param=param)
 
 
-def _unsupported(param: str, what: str) -> ApiError:
+def unsupported(param: str, what: str) -> ApiError:
     message = f"This worker does not support {what}."
     return ApiError(400, message, code="unsupported_parameter", param=param)
 
@@ -133,7 +188,7 @@ def read(fields: Fields, shape: type[Shape]) -> Shape:
     given = {name: value for name, value in fields.items() if value is not None}
     for name, harmless in _UNSUPPORTED.items():
         if name in given and given[name] not in harmless:
-            raise _unsupported(name, f"the given `{name}`")
+            raise unsupported(name, f"the given `{name}`")
     try:
         return msgspec.convert(given, shape, str_keys=True)
     except msgspec.ValidationError as error:
@@ -145,9 +200,11 @@ def read_chat(fields: Fields) -> ChatParameters:
     parameters = read(fields, ChatParameters)
     if parameters.top_logprobs and not parameters.logprobs:
         raise invalid("top_logprobs", "it needs `logprobs` to be true")
+    if parameters.forces_call and not parameters.callable_functions:
+        raise invalid("tool_choice", "it asks for a function that `tools` does not have")
     for message in parameters.messages:
         content = message.get("content")
         for part in content if isinstance(content, list) else []:
             if isinstance(part, dict) and part.get("type", "text") not in ("text", "refusal"):
-                raise _unsupported("messages", f"content of type `{str(part['type'])[:50]}`")
+                raise unsupported("messages", f"content of type `{str(part['type'])[:50]}`")
     return parameters

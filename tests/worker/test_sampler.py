@@ -5,23 +5,29 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
-from worker.parameters import Parameters
+from worker.parameters import TextParameters
 from worker.torch_runner.sampler import sample
 
 LOGITS = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
 
 
-def draws(count, prompt=(0,), output=(), **fields):
-    generation = SimpleNamespace(
-        parameters=Parameters(**fields),
+def generation(prompt=(0,), output=(), **fields):
+    return SimpleNamespace(
+        guide=None,
+        parameters=TextParameters(prompt="", **fields),
         random=Random(0),
         tokens=array("I", [*prompt, *output]),
         output=list(output),
         output_tokens=len(output),
         stop_tokens={1},
     )
-    return [drawn.token for drawn in sample(LOGITS.expand(count, -1), [generation] * count)]
+
+
+def draws(count, **fields):
+    rows = [generation(**fields)] * count
+    return [drawn.token for drawn in sample(LOGITS.expand(count, -1), rows)]
 
 
 @pytest.mark.parametrize(
@@ -60,3 +66,42 @@ def test_draws_follow_the_distribution(fields, weights):
 )
 def test_penalties(fields, chosen):
     assert draws(1, temperature=0, **fields) == [chosen]
+
+
+MIXED = [
+    {"temperature": 0},
+    {"logprobs": 3},
+    {"top_k": 5, "logprobs": 0},
+    {"top_p": 0.8, "temperature": 2},
+    {"min_p": 0.05, "repetition_penalty": 1.3},
+    {"temperature": 0, "output": [4, 4], "frequency_penalty": 1, "logit_bias": {7: 2}},
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_is_sampled_alike_in_any_batch(dtype):
+    for seed in range(20):
+        logits = torch.randn(len(MIXED), 300, generator=torch.manual_seed(seed)).to(dtype)
+        rows = zip(logits, MIXED, strict=True)
+        alone = [sample(row[None], [generation(**fields)])[0] for row, fields in rows]
+        assert sample(logits, [generation(**fields) for fields in MIXED]) == alone
+
+
+def operations(batch):
+    names, logits = [], torch.randn(len(batch), 300)
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            names.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    with Recorder():
+        sample(logits, [generation(**fields) for fields in batch])
+    return names
+
+
+def test_work_does_not_grow_with_the_batch_and_one_transfer_ends_it():
+    assert operations([{"temperature": 0}] * 8) == ["argmax", "tolist"]
+    names = operations(MIXED)
+    assert names == operations(MIXED * 4)
+    assert [name for name in names if name in ("tolist", "item", "cpu", "__bool__")] == ["tolist"]

@@ -1,0 +1,154 @@
+"""JSON output and tool calls, through the openai client."""
+
+import contextlib
+import copy
+import json
+from types import SimpleNamespace
+
+import openai
+import pytest
+
+from router.tokenizer.model import ModelTokenizer
+from tests.router.callers import emulated, smollm
+from tests.support import MODEL, serving
+from worker.generation import Sample
+from worker.prompts import PromptReader
+from worker.runner import ModelFacts
+from worker.server import build_app
+from worker.settings import WorkerOptions
+from worker.torch_runner.runner import TorchRunner
+
+OPTIONS = WorkerOptions(model=MODEL, served_name="mock", device="cpu", cache_tokens=1024, threads=1)
+CHAT = {"model": "mock", "messages": [{"role": "user", "content": "Weather in Oslo, as JSON?"}]}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/city"}},
+    "required": ["city"],
+    "additionalProperties": False,
+    "$defs": {"city": {"enum": ["Oslo", "Rome"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": CITY}},
+    {"type": "function", "function": {"name": "time"}},
+]
+WEATHER, TIME = ("weather", {"city": "Oslo"}), ("time", {})
+
+
+@contextlib.asynccontextmanager
+async def client(server):
+    async with server as url, openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-") as api:
+        yield api.with_options(max_retries=0).chat.completions.create
+
+
+def served(runner, tokenizer):
+    return client(serving(build_app(OPTIONS, runner, PromptReader(OPTIONS, tokenizer))))
+
+
+def shaped(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+async def outcome(create, stream, **fields):
+    reply = await create(**CHAT, tools=TOOLS, temperature=0, stream=stream, **fields)
+    choices = [chunk.choices[0] async for chunk in reply] if stream else reply.choices
+    parts = [choice.delta if stream else choice.message for choice in choices]
+    calls = [call for part in parts for call in part.tool_calls or []]
+    assert len({call.id for call in calls}) == len(calls)
+    assert not stream or [call.index for call in calls] == list(range(len(calls)))
+    made = [(call.function.name, json.loads(call.function.arguments)) for call in calls]
+    return "".join(part.content or "" for part in parts), made, choices[-1].finish_reason
+
+
+async def test_a_real_model_is_held_to_schemas_and_forced_calls():
+    async with served(TorchRunner(OPTIONS, smollm().hf.eos_token_id), smollm()) as create:
+        reply = await create(**CHAT, response_format=shaped(CITY), n=2, seed=1)
+        for choice in reply.choices:
+            assert json.loads(choice.message.content) in ({"city": "Oslo"}, {"city": "Rome"})
+            assert choice.finish_reason == "stop"
+        reply = await create(**CHAT, response_format={"type": "json_object"}, max_tokens=2)
+        assert reply.choices[0].message.content.startswith("{")
+
+        named = {"type": "function", "function": {"name": "weather"}}
+        assert await outcome(create, True, tool_choice=named) == ("", [WEATHER], "tool_calls")
+        required = await outcome(create, False, tool_choice="required", parallel_tool_calls=False)
+        assert required in [("", [call], "tool_calls") for call in (WEATHER, TIME)]
+
+        for schema, cause in [
+            ({"type": "nonsense"}, "nonsense"),
+            ({"$ref": "#/missing"}, "missing"),
+            ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+            ({"enum": ["x" * 200_000]}, "over the limit"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=cause) as refusal:
+                await create(**CHAT, response_format=shaped(schema))
+            assert refusal.value.param == "response_format"
+
+
+async def test_an_emulated_worker_refuses_grammars_by_name():
+    async with client(emulated()) as create:
+        for name, value in [("response_format", shaped(CITY)), ("tool_choice", "required")]:
+            with pytest.raises(openai.BadRequestError, match="emulated") as refusal:
+                await create(**CHAT, tools=TOOLS, **{name: value})
+            assert refusal.value.param == name
+
+
+class Scripted:
+    def __init__(self, hf):
+        self.hf = hf
+        self.facts = ModelFacts(1024, 1024, len(hf), frozenset([hf.eos_token_id]))
+
+    def say(self, text):
+        self.script = [*self.hf.encode(text, add_special_tokens=False), self.hf.eos_token_id]
+
+    async def run(self, batch, repeats):
+        return [[Sample(self.script[w.generation.output_tokens]) for w in batch if w.yields_token]]
+
+    def interrupt(self, received_at):
+        pass
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(scope="module")
+def marked():
+    """A tokenizer whose marks are special tokens, as Mistral's and Llama's are."""
+    hf = copy.deepcopy(smollm().hf)
+    hf.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"], special_tokens=True)
+    return SimpleNamespace(tokenizer=ModelTokenizer(hf), hf=hf)
+
+
+A, B = '{"name": "weather", "arguments": {"city": "Oslo"}}', '{"name": "time", "arguments": {}}'
+P = A.replace("arguments", "parameters")
+SCRIPTS = {
+    "<tool_call>": [
+        (f"So.<tool_call>\n{A}\n</tool_call>\n<tool_call>{B}</tool_call>", "So.", [WEATHER, TIME]),
+        (f"<tool_call>{A}</tool_call>And<tool_call>{B}</tool_call>", "And", [WEATHER, TIME]),
+        ("a <tool b <tool_", None, []),
+        ('<tool_call>{"name": "weather", </tool_call>', None, []),
+        ('<tool_call>{"name": "unknown"}</tool_call>', None, []),
+    ],
+    "[TOOL_CALLS]": [
+        (f"[TOOL_CALLS] [{A}, {B}]", "", [WEATHER, TIME]),
+        ('[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]time[ARGS]{}', "", [WEATHER, TIME]),
+    ],
+    '"parameters": ': [
+        (f"\n{P}; {B}", "", [WEATHER, TIME]),
+        (f"<|python_tag|>{P}", "", [WEATHER]),
+        (f"Write {P}", None, []),
+        ('{"city": "Oslo"}', None, []),
+    ],
+}
+
+
+@pytest.mark.parametrize("mark", SCRIPTS)
+async def test_each_models_own_calls_are_read(marked, mark):
+    marked.hf.chat_template = mark
+    runner = Scripted(marked.hf)
+    async with served(runner, marked.tokenizer) as create:
+        for text, content, calls in SCRIPTS[mark]:
+            runner.say(text)
+            expected = (content, calls, "tool_calls") if calls else (text, [], "stop")
+            assert await outcome(create, False) == await outcome(create, True) == expected
+            assert (await outcome(create, False, tool_choice="none"))[1:] == ([], "stop")
+            assert (await outcome(create, True, parallel_tool_calls=False))[1] == calls[:1]
