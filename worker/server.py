@@ -16,13 +16,18 @@ from router.protocol.errors import ApiError
 from router.protocol.info import WorkerInfo
 from router.tokenizer.model import ModelTokenizer
 from worker.access import RequireKey
+from worker.admission import Admission
 from worker.completions import Completions
 from worker.engine import Engine
+from worker.grammar import Grammars
 from worker.metrics import EngineCollector, log_activity
 from worker.parameters import invalid
+from worker.pinning import PinDesk
 from worker.prompts import PromptReader
+from worker.publisher import Publisher, publishes
 from worker.runner import Runner
 from worker.settings import WorkerOptions
+from worker.tiers import Tier
 
 
 def create_app(options: WorkerOptions) -> FastAPI:
@@ -37,22 +42,30 @@ def create_app(options: WorkerOptions) -> FastAPI:
 def build_app(options: WorkerOptions, runner: Runner, reader: PromptReader) -> FastAPI:
     """Serve any runner. The engine runs for the application's lifespan."""
     engine = Engine(runner, options, time.monotonic)
+    desk = PinDesk(engine, reader, options.pin_file)
+    publisher = Publisher(engine, options.host) if publishes(engine, options) else None
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with contextlib.closing(runner):
             async with asyncio.TaskGroup() as group:
                 loops = [engine.run(), log_activity(engine, options.log_interval)]
+                loops += [publisher.run()] if publisher else []
                 tasks = [group.create_task(loop) for loop in loops]
+                await desk.pin_file()
                 yield
                 for task in tasks:
                     task.cancel()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
+    admission = Admission(engine, options.max_waiting)
+    grammars = Grammars(reader.tokenizer.hf, runner.facts)
     for path, chat in [("/v1/chat/completions", True), ("/v1/completions", False)]:
-        app.router.routes.append(Route(path, Completions(engine, reader, chat), methods=["POST"]))
+        endpoint = Completions(engine, reader, admission, grammars, chat)
+        app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     app.include_router(_model_routes(engine, reader, options.model))
-    app.include_router(_operator_routes(engine, reader.model, options.model))
+    app.include_router(_operator_routes(engine, reader.model, options.model, desk, publisher))
+    app.include_router(desk.routes())
     for kind in (ApiError, HTTPException, ClientLeft, Exception):
         app.add_exception_handler(kind, _error_response)
     if options.api_key:
@@ -98,7 +111,9 @@ def _model_routes(engine: Engine, reader: PromptReader, source: str) -> APIRoute
     return routes
 
 
-def _operator_routes(engine: Engine, model: str, source: str) -> APIRouter:
+def _operator_routes(
+    engine: Engine, model: str, source: str, desk: PinDesk, publisher: Publisher | None
+) -> APIRouter:
     routes = APIRouter()
     registry = CollectorRegistry()
     registry.register(EngineCollector(engine))
@@ -111,11 +126,12 @@ def _operator_routes(engine: Engine, model: str, source: str) -> APIRouter:
     @routes.get("/info")
     async def info() -> Response:
         engine.check_alive()
-        return _json(_describe(engine, model, source))
+        return _json(_describe(engine, model, source, publisher))
 
     @routes.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
         engine.reset_cache()
+        await desk.pin_file()
         return _json({"generation": engine.cache_generation})
 
     @routes.get("/metrics")
@@ -125,7 +141,7 @@ def _operator_routes(engine: Engine, model: str, source: str) -> APIRouter:
     return routes
 
 
-def _describe(engine: Engine, model: str, source: str) -> WorkerInfo:
+def _describe(engine: Engine, model: str, source: str, publisher: Publisher | None) -> WorkerInfo:
     return WorkerInfo(
         model=model,
         tokenizer=source,
@@ -133,6 +149,10 @@ def _describe(engine: Engine, model: str, source: str) -> WorkerInfo:
         block_size=engine.scheduler.block_size,
         cache_tokens=engine.runner.facts.cache_tokens,
         generation=engine.cache_generation,
+        host_tokens=engine.tier_tokens(Tier.HOST),
+        disk_tokens=engine.tier_tokens(Tier.DISK),
+        events=publisher.endpoint if publisher else None,
+        events_replay=publisher.replay_endpoint if publisher else None,
         step_tokens=engine.scheduler.step_tokens,
         max_running=engine.scheduler.max_running,
         running=engine.scheduler.running,

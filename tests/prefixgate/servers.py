@@ -61,6 +61,9 @@ class Servers:
     def worker(self):
         return self._start([__name__], {})
 
+    def emulated_worker(self):
+        return self._start(["prefixgate", "worker", "--emulate", "--served-name=mock"], {})
+
     def _start(self, arguments, environ):
         self.all.append(Server(self.folder, self.http, arguments, environ))
         return self.all[-1]

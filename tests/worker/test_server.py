@@ -192,7 +192,7 @@ async def test_bad_fields_are_refused_by_name(worker):
         {"messages": None},
         {"messages": [{"role": "user", "content": [image]}]},
         {"tool_choice": "required"},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema"}},
         {"top_logprobs": 2},
         {"temperature": -1},
         {"n": 0},
