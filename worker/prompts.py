@@ -9,7 +9,7 @@ from router.protocol.asgi import read_body
 from router.protocol.errors import unknown_model
 from router.protocol.request import Fields, parse_body
 from router.tokenizer.model import ModelTokenizer
-from worker.parameters import Parameters, TextParameters, read, read_chat
+from worker.parameters import Parameters, TextParameters, invalid, read, read_chat
 from worker.settings import WorkerOptions
 
 INLINE_BYTES = 4096  # Tokenizing more than this would hold up other requests' streams.
@@ -29,24 +29,29 @@ class PromptReader:
         self.model = options.served_name or options.model
         self.tokenizer = tokenizer
         self._max_body_bytes = options.max_body_bytes
+        self._allow_debug_config = options.allow_debug_config
         self._replace_media = replace_media
 
-    async def read(self, scope: Scope, receive: Receive, chat: bool | None = None) -> Prompted:
-        """With `chat` left out, the request is a chat if it has messages."""
+    async def read(
+        self, scope: Scope, receive: Receive, chat: bool | None = None, fixed: Fields | None = None
+    ) -> Prompted:
+        """Without `chat`, a request is a chat if it has messages. `fixed` overrides its fields."""
         body = await read_body(scope, receive, self._max_body_bytes)
         if len(body) <= INLINE_BYTES:
-            return self._parse(body, chat)
-        return await asyncio.to_thread(self._parse, body, chat)
+            return self._parse(body, chat, fixed)
+        return await asyncio.to_thread(self._parse, body, chat, fixed)
 
-    def _parse(self, body: bytes, chat: bool | None) -> Prompted:
-        fields = parse_body(body)
+    def _parse(self, body: bytes, chat: bool | None, fixed: Fields | None) -> Prompted:
+        fields = parse_body(body) | (fixed or {})
+        if fields.get("debug_config") and not self._allow_debug_config:
+            raise invalid("debug_config", "this worker was started without `allow_debug_config`")
         if isinstance(model := fields.get("model"), str) and model != self.model:
             raise unknown_model(model, [self.model])
         if chat is None:
             chat = fields.get("messages") is not None
-        return self._chat(fields) if chat else self._text(fields)
+        return self.chat(fields) if chat else self._text(fields)
 
-    def _chat(self, fields: Fields) -> Prompted:
+    def chat(self, fields: Fields) -> Prompted:
         if self._replace_media:
             fields = self._replace_media(fields)
         parameters = read_chat(fields)

@@ -110,8 +110,8 @@ async def test_batched_with_prefill_beside_decode(model):
 
 
 async def test_preempted(model):
-    async with Rig(*model, cache_tokens=48).running() as rig:
-        await rig.check([prompt(10, seed) for seed in range(3)], tokens=20)
+    async with Rig(*model, cache_tokens=32).running() as rig:
+        await rig.check([prompt(4, seed) for seed in range(4)], tokens=20)
         assert rig.scheduler.preemptions >= 2
 
 

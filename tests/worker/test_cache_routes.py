@@ -1,0 +1,117 @@
+"""Pins, `debug_config` and cache events, as an operator and a gateway meet them."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import httpx
+import pytest
+
+from router.index.events.mirror import Mirror
+from router.index.events.subscriber import Subscriber
+from router.index.tree import PrefixTree
+from router.tokenizer.blocks import BlockHasher, pack_tokens
+from router.tokenizer.model import ModelTokenizer
+from tests.support import MODEL, eventually, serving
+from worker.emulation.server import emulated_apps
+from worker.settings import WorkerOptions
+from worker.timing import Profile
+
+SYSTEM = {"messages": [{"role": "system", "content": "Answer in rhyme. " * 12}]}
+ASKED = {"messages": [*SYSTEM["messages"], {"role": "user", "content": "Hi"}], "max_tokens": 1}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return ModelTokenizer.load(MODEL)
+
+
+@asynccontextmanager
+async def worker(tokenizer, **options):
+    options = WorkerOptions(model=MODEL, cache_tokens=320, **options)
+    (app,) = emulated_apps(options, Profile().faster(100), tokenizer)
+    async with serving(app) as url, httpx.AsyncClient(base_url=url, trust_env=False) as client:
+        yield client
+
+
+async def cached(client, body):
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    return (await client.post(path, json=body)).json()["usage"]["prefix_cached_tokens"]
+
+
+async def flood(client):
+    for token in (1000, 1001, 1002):
+        await cached(client, {"prompt": [token] * 200, "max_tokens": 1})
+
+
+async def test_a_pin_outlasts_eviction_until_it_is_removed(tokenizer):
+    async with worker(tokenizer) as client:
+        pin = (await client.post("/pins", json=SYSTEM)).json()
+        assert (await client.post("/pins", json=SYSTEM)).json() == pin
+        assert (await client.get("/pins")).json()["pins"] == [pin]
+        await flood(client)
+        assert await cached(client, ASKED) == pin["tokens"] > 0
+        assert await cached(client, ASKED | {"cache_salt": "other"}) == 0
+
+        refused = await client.post("/pins", json=SYSTEM | {"cache_salt": "other"})
+        assert (refused.status_code, refused.json()["error"]["code"]) == (409, "pin_quota_exceeded")
+        too_long = await client.post("/v1/completions", json={"prompt": [5] * 290})
+        assert too_long.status_code == 400
+
+        statuses = [(await client.delete(f"/pins/{pin['id']}")).status_code for _ in range(2)]
+        assert statuses == [200, 404]
+        await flood(client)
+        assert await cached(client, ASKED) == 0
+
+
+async def test_a_pin_file_is_applied_at_the_start_and_after_a_reset(tokenizer, tmp_path):
+    file = tmp_path / "pins.json"
+    file.write_text(json.dumps([SYSTEM]))
+    async with worker(tokenizer, pin_file=file) as client:
+        (pin,) = (await client.get("/pins")).json()["pins"]
+        await client.post("/reset_prefix_cache")
+        await flood(client)
+        assert await cached(client, ASKED) == pin["tokens"]
+    with pytest.raises(ValueError, match=r"pin file .* quota"):
+        emulated_apps(WorkerOptions(model=MODEL, pin_file=file, pin_quota=0), Profile(), tokenizer)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+async def test_debug_config_needs_the_operators_leave(tokenizer, allowed):
+    async with worker(tokenizer, allow_debug_config=allowed) as client:
+        body = ASKED | {"debug_config": {"pinned_system_prompt": True}}
+        reply = await client.post("/v1/chat/completions", json=body)
+        assert reply.json().get("error", {}).get("param") == (None if allowed else "debug_config")
+        assert len((await client.get("/pins")).json()["pins"]) == allowed
+
+
+async def test_emulated_workers_publish_no_events_unless_asked(tokenizer):
+    async with worker(tokenizer) as client:
+        assert (await client.get("/info")).json()["events"] is None
+
+
+async def test_a_late_subscriber_mirrors_every_tier_exactly(tokenizer):
+    hasher, tree = BlockHasher(16), PrefixTree(20)
+    shelf = tree.shelf("worker")
+    bodies = [{"prompt": [t] * 161, "max_tokens": 1, "cache_salt": "s"} for t in range(10, 16)]
+
+    def mirrored():
+        root = hasher.root(MODEL, "s")
+        chains = [hasher.chain(root, pack_tokens(body["prompt"])) for body in bodies]
+        return [tree.match(chain).get(shelf, 0) for chain in chains]
+
+    async with worker(tokenizer, cache_events=True, host_cache_tokens=320) as client:
+        info = (await client.get("/info")).json()
+        assert info["host_tokens"] == 320
+        await cached(client, bodies[0])
+        mirror = Mirror(tree, shelf, hasher, MODEL)
+        subscriber = Subscriber(mirror, "127.0.0.1", info["events"], info["events_replay"])
+        following = asyncio.create_task(subscriber.run())
+        await eventually(lambda: mirrored()[0] == 10)
+        for body in bodies[1:]:
+            await cached(client, body)
+        await eventually(lambda: mirrored() == [0, 0, 0, 10, 10, 10])
+        assert await cached(client, bodies[3]) == 160
+        await client.post("/reset_prefix_cache")
+        await eventually(lambda: not any(mirrored()))
+        following.cancel()
