@@ -66,7 +66,8 @@ class Gateways:
         for worker in self._workers:
             target = scheduler.add_target(worker.name)
             target.block_size = block_size
-            tree.describe(target.shelf, worker.cache.capacity, "")
+            target.shelf.lower = worker.lower_tokens // block_size
+            tree.describe(target.shelf, worker.cache.capacity + target.shelf.lower, "")
         return scheduler
 
     def _tick(self, scheduler: Scheduler) -> None:

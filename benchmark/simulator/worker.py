@@ -25,7 +25,7 @@ class SimulatedWorker:
         self.cache = PrefixCache(profile.cache_tokens // block_size)
         lower = profile.host_tokens // block_size, profile.disk_tokens // block_size
         self.tiers = Tiers(self.cache, *lower)
-        self.lower_tokens = sum(lower) * block_size
+        self.lower_tokens = (max(self.cache.capacity, *lower) - self.cache.capacity) * block_size
         tables = PageTables(self.tiers, block_size)
         self.scheduler = Scheduler(tables, profile.step_tokens, profile.max_running)
         self.longest = min(profile.context_tokens, self.cache.capacity * block_size)

@@ -6,8 +6,8 @@ each prompt chunk, and one for each group of decoding sequences.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
-from os.path import commonprefix
+from itertools import accumulate, takewhile
+from operator import eq
 from typing import Any
 
 import torch
@@ -89,7 +89,9 @@ class PagedBatch:
                 continue
             works = [self._batch[member] for member in family]
             tables = [work.generation.pages[: work.start // size] for work in works]
-            yield family, len(commonprefix(tables)) * size
+            # What the least and the greatest table share, all share.
+            pairs = zip(min(tables), max(tables), strict=False)
+            yield family, size * sum(1 for _ in takewhile(lambda pair: eq(*pair), pairs))
         yield alone, 0
 
     def _alike(self, members: list[int], shared: int) -> Iterator[list[int]]:
@@ -106,6 +108,10 @@ class PagedBatch:
             yield sorted(together)
 
 
+def narrowest(*windows: int | None) -> int | None:
+    return min(filter(None, windows), default=None)
+
+
 def paged_attention(
     module: Any,
     query: Tensor,
@@ -116,9 +122,11 @@ def paged_attention(
     paged_batch: PagedBatch,
     scaling: float,
     sliding_window: int | None = None,
+    window_limit: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """What transformers calls in each layer, with tensors of [1, heads, tokens, head size]."""
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    output = paged_batch.attend(module.layer_idx, query, key, value, scaling, sliding_window)
+    window = narrowest(sliding_window, window_limit)
+    output = paged_batch.attend(module.layer_idx, query, key, value, scaling, window)
     return output[None], None

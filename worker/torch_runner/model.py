@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from worker.runner import Work
 from worker.settings import WorkerOptions
 from worker.torch_runner.attention import PagedBatch, paged_attention
+from worker.torch_runner.cpu.decoder import FusedDecoder, can_fuse
 
 if TYPE_CHECKING:
     from worker.torch_runner.gpu.batch import KernelBatch
@@ -53,6 +54,8 @@ class PagedModel:
         self.kernel_steps = self._kernel_steps(self.store) if kernel else None
         if self.kernel_steps:
             self.kernel_steps.capture()
+        fuse = module is None and not kernel and can_fuse(self.module)
+        self._fused = FusedDecoder(self.module, options.sliding_window) if fuse else None
 
     def forward(self, batch: list[Work]) -> Tensor:
         """Compute a step. Returns a row of float32 logits for each work that yields a token."""
@@ -63,7 +66,8 @@ class PagedModel:
         positions = [at for work in batch for at in range(work.start, work.end)]
         last = [paged.offsets[i + 1] - 1 for i, work in enumerate(batch) if work.yields_token]
         tensor = partial(torch.tensor, dtype=torch.long, device=self.device)
-        return self._logits(tensor(tokens), tensor(positions), tensor(last), paged)
+        run = self._fused or self._logits
+        return run(tensor(tokens), tensor(positions), tensor(last), paged).float()
 
     def _logits(
         self, tokens: Tensor, positions: Tensor, last: Tensor, paged: "PagedBatch | KernelBatch"
@@ -74,6 +78,7 @@ class PagedModel:
             logits_to_keep=last,
             use_cache=False,
             paged_batch=paged,
+            window_limit=self._options.sliding_window,
         ).logits
         return logits[0].float()
 

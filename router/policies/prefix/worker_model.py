@@ -69,7 +69,7 @@ class WorkerModel(Pace):
         return max(TPOT_MARGIN * tpot, LEAST_GOAL * self.step)
 
     def book(self, cached: int, tokens: int, loaded: int, now: float, tpot: float) -> None:
-        """A prefill was sent, by this gateway or another. `loaded` tokens come from a lower tier."""
+        """A prefill was sent, by any gateway. `loaded` tokens come from a lower tier."""
         seconds, new, sent = self.prefill(cached, tokens), tokens - cached, self._sent
         seconds += LOAD_SHARE * loaded * self.token
         duty = max(1 - self.step_time(self.context) / self.step_goal(tpot), LEAST_DUTY)
