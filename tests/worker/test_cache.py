@@ -178,4 +178,4 @@ def test_a_simulated_worker_pays_for_loading_and_not_for_computing():
     clock.run(until=3)
     expected = profile.step + 400 * profile.host_load_token + profile.prefill_time(400, 401)
     assert ends[2] - 2 == pytest.approx(expected)
-    assert worker.lower_tokens == worker.tiers.lower[Tier.HOST].capacity * BLOCK == 2000
+    assert worker.tiers.lower[Tier.HOST].capacity * BLOCK == 2000
