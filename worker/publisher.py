@@ -25,7 +25,8 @@ def publishes(engine: Engine, options: WorkerOptions) -> bool:
         if options.cache_events:
             raise ValueError("cache events name whole prefixes, which a sliding window drops")
         return False
-    return is_loopback(options.host) if options.cache_events is None else options.cache_events
+    unguarded = is_loopback(options.host) and not options.api_key
+    return unguarded if options.cache_events is None else options.cache_events
 
 
 class Publisher:

@@ -33,7 +33,7 @@ class WorkerOptions(BaseModel):
     cache_tokens: int | None = Field(None, gt=0, description="Default: sized from memory.")
     context_tokens: int | None = Field(None, gt=1, description="Default: the model's limit.")
     block_size: int = Field(16, gt=0, description="Tokens in a cache page.")
-    step_tokens: int = Field(512, gt=0, description="Most tokens computed in one step.")
+    step_tokens: int = Field(1024, gt=0, description="Most tokens computed in one step.")
     max_running: int = Field(64, gt=0, description="Most sequences computed together.")
     max_waiting: int = Field(4096, gt=0, description="With this many queued, requests get a 503.")
     order: Literal["prefix", "arrival"] = Field(
@@ -50,7 +50,7 @@ class WorkerOptions(BaseModel):
     pin_file: FilePath | None = Field(None, description="A JSON list of chats to pin at start.")
     allow_debug_config: bool = Field(False, description="Honour `debug_config` in requests.")
     cache_events: bool | None = Field(
-        None, description="Publish cache events. Default: on loopback, unless emulated."
+        None, description="Publish cache events. Default: on loopback with no key."
     )
     eager: bool = Field(False, description="On a GPU, decode without CUDA graphs.")
     threads: int | None = Field(None, gt=0, description="CPU threads. Default: torch's choice.")

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from worker.runner import Work
-from worker.torch_runner.reads import ChunkRead, DecodeRead, Layout
+from worker.torch_runner.reads import ChunkRead, DecodeRead, Decoding, Layout
 
 GROUP_SLOTS = 2**15  # Bounds the copy that gathering makes for a group of sequences.
+ALONE = -1
 WORTH_SHARING = 256  # A shorter common prefix is read faster than it is set apart.
 
 
@@ -56,7 +57,7 @@ class PagedBatch:
         keys, values = keys.view(-1, size), values.view(-1, size)
         if len(reads) == 1 and isinstance(reads[0].rows, slice):
             return reads[0].attend(grouped, keys, values).reshape(query.shape)
-        output = torch.empty_like(grouped)
+        output = grouped.new_empty(grouped.shape)
         for read in reads:
             output[read.rows] = read.attend(grouped[read.rows], keys, values)
         return output.reshape(query.shape)
@@ -68,44 +69,44 @@ class PagedBatch:
                 yield ChunkRead(work, self.offsets[member], layout)
             else:
                 singles.append(member)
-        for family, shared in [(singles, 0)] if layout.window else self._families(singles):
-            for members in self._alike(family, shared):
-                works = [self._batch[member] for member in members]
-                yield DecodeRead(works, [self.offsets[m] for m in members], shared, layout)
+        for members in _alike(list(self._decoding(singles, share=not layout.window))):
+            yield DecodeRead(members, layout)
 
-    def _families(self, members: list[int]) -> Iterator[tuple[list[int], int]]:
-        """Sequences that share a long prefix, with its length, and then all the others."""
-        size, by_page, alone = self._block_size, defaultdict(list), []
+    def _decoding(self, singles: list[int], share: bool) -> Iterator[Decoding]:
+        """Sequences are of one family if they have the same page some way in."""
+        size, families = self._block_size, defaultdict(list)
         depth = -(-WORTH_SHARING // size)
-        for member in members:
+        for member in singles:
             work = self._batch[member]
-            if work.start >= depth * size:
-                by_page[work.generation.pages[depth - 1]].append(member)
-            else:
-                alone.append(member)
-        for family in by_page.values():
-            if len(family) == 1:
-                alone += family
-                continue
-            works = [self._batch[member] for member in family]
-            tables = [work.generation.pages[: work.start // size] for work in works]
-            # What the least and the greatest table share, all share.
-            pairs = zip(min(tables), max(tables), strict=False)
-            yield family, size * sum(1 for _ in takewhile(lambda pair: eq(*pair), pairs))
-        yield alone, 0
+            deep = share and work.start >= depth * size
+            families[work.generation.pages[depth - 1] if deep else ALONE].append(member)
+        for family, members in families.items():
+            works = [self._batch[member] for member in members]
+            shared = size * _common_pages(works, size) if family != ALONE and works[1:] else 0
+            for member, work in zip(members, works, strict=True):
+                yield Decoding(family if shared else ALONE, shared, self.offsets[member], work)
 
-    def _alike(self, members: list[int], shared: int) -> Iterator[list[int]]:
-        """Groups of about one length, so that little is padding."""
-        together: list[int] = []
-        for member in sorted(members, key=lambda member: -self._batch[member].end):
-            own = self._batch[member].end - shared
-            longest = self._batch[together[0]].end - shared if together else 0
-            if longest > max(2 * own, 128) or longest * (len(together) + 1) > GROUP_SLOTS:
-                yield sorted(together)
-                together = []
-            together.append(member)
-        if together:
+
+def _common_pages(works: list[Work], size: int) -> int:
+    tables = [work.generation.pages[: work.start // size] for work in works]
+    # What the least and the greatest table share, all share.
+    pairs = zip(min(tables), max(tables), strict=False)
+    return sum(1 for _ in takewhile(lambda pair: eq(*pair), pairs))
+
+
+def _alike(members: list[Decoding]) -> Iterator[list[Decoding]]:
+    """Groups whose unshared parts are of about one length, so that little is padding."""
+    together: list[Decoding] = []
+    longest = 0
+    for member in sorted(members, key=lambda member: member.shared - member.work.end):
+        own = member.work.end - member.shared
+        if together and (longest > max(2 * own, 128) or longest * len(together) >= GROUP_SLOTS):
             yield sorted(together)
+            together = []
+        longest = longest if together else own
+        together.append(member)
+    if together:
+        yield sorted(together)
 
 
 def narrowest(*windows: int | None) -> int | None:

@@ -87,7 +87,6 @@ class PagedModel:
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         head_size = getattr(config, "head_dim", None)
         head_size = head_size or config.hidden_size // config.num_attention_heads
-        # Left unwritten, so that the host commits memory only as pages are used.
         shape = (config.num_hidden_layers, 2, slots, heads, head_size)
         return torch.empty(shape, dtype=self.module.dtype, device=self.device)
 

@@ -6,15 +6,17 @@ so that the keys are read once.
 """
 
 from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from worker.runner import Work
 
-QUERY_TILE = 128
+QUERY_TILE = 192
 """Queries at once: their scores stay in the processor's cache, and later keys are skipped."""
-KEY_MULTIPLE = 32
+KEY_MULTIPLE = 64
 """Key counts are rounded up to this, as each new shape of product is compiled."""
 
 
@@ -42,7 +44,7 @@ class Layout:
         return torch.cat([torch.arange(span.start, span.stop) for span in spans])
 
     def index(self, works: list[Work], positions: Tensor) -> Tensor:
-        """Rows of a layer's keys, flattened from [works, key heads, positions]."""
+        """Rows of a layer's keys, flattened from [key heads, works, positions]."""
         size, heads = self.block_size, self.store.shape[3]
         # Padding repeats the last real key: an unwritten slot may hold a NaN, which no mask hides.
         positions = positions.minimum(torch.tensor([[work.end - 1] for work in works]))
@@ -50,7 +52,7 @@ class Layout:
         widest = max(map(len, tables))
         pages = torch.tensor([table + [0] * (widest - len(table)) for table in tables])
         slots = pages.gather(1, positions // size) * size + positions % size
-        rows = slots[:, None, :] * heads + torch.arange(heads)[:, None]
+        rows = slots * heads + torch.arange(heads)[:, None, None]
         return rows.flatten().to(self.store.device)
 
     def mask(self, queries: Tensor, keys: Tensor) -> Tensor:
@@ -88,47 +90,64 @@ class ChunkRead:
             tile = query[start:end].transpose(0, 1).reshape(heads, -1, size)
             scores = torch.bmm(tile, key[:, :width].mT)
             scores.view(heads, -1, group, width)[..., plain:].add_(mask)
-            mixed = torch.bmm(scores.softmax(-1), value[:, :width])
+            mixed = torch.bmm(torch.softmax(scores, -1, out=scores), value[:, :width])
             output[start:end] = mixed.view(heads, -1, group, size).transpose(0, 1)
         return output
 
 
-class DecodeRead:
-    """One query each of several sequences, whose first `shared` tokens are read once for all."""
+class Decoding(NamedTuple):
+    """A sequence with one query. The fields are in the order that brings families together."""
 
-    def __init__(self, works: list[Work], offsets: list[int], shared: int, layout: Layout) -> None:
-        adjacent = offsets == list(range(offsets[0], offsets[0] + len(offsets)))
+    family: int
+    """Sequences of one family have the same first `shared` tokens."""
+    shared: int
+    offset: int
+    work: Work
+
+
+class DecodeRead:
+    """One query each of several sequences. A family's shared tokens are read once for all."""
+
+    def __init__(self, members: list[Decoding], layout: Layout) -> None:
+        offsets, works = [m.offset for m in members], [m.work for m in members]
         self.rows: slice | Tensor = slice(offsets[0], offsets[-1] + 1)
-        if not adjacent:
+        if offsets != list(range(offsets[0], offsets[0] + len(offsets))):
             self.rows = torch.tensor(offsets, device=layout.store.device)
-        spans = [layout.visible(work, shared) for work in works]
+        spans = [layout.visible(member.work, member.shared) for member in members]
         width = _rounded(max(sum(map(len, own)) for own in spans))
         keys = torch.stack([layout.positions(own, width) for own in spans])
         self._index = layout.index(works, keys)
-        mask = layout.mask(torch.tensor([[work.start] for work in works]), keys)
-        self._mask = mask.repeat_interleave(layout.store.shape[3], 0)[:, None]
-        self._shared = layout.index(works[:1], torch.arange(shared)[None]) if shared else None
+        self._mask = layout.mask(torch.tensor([[work.start] for work in works]), keys)[:, None]
+        self._families: list[tuple[slice, Tensor | None]] = []
+        for _, places in groupby(range(len(members)), lambda place: members[place].family):
+            first, *others = places
+            shared = torch.arange(members[first].shared)[None]
+            index = layout.index([works[first]], shared) if shared.numel() else None
+            self._families.append((slice(first, first + 1 + len(others)), index))
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         count, heads, group, size = query.shape
-        key = keys.index_select(0, self._index).view(count * heads, -1, size)
-        value = values.index_select(0, self._index).view(count * heads, -1, size)
-        scores = torch.bmm(query.reshape(-1, group, size), key.mT).add_(self._mask)
-        if self._shared is None:
-            return torch.bmm(scores.softmax(-1), value).view(query.shape)
-
-        def by_head(x: Tensor) -> Tensor:
-            return x.view(count, heads, group, -1).transpose(0, 1).reshape(heads, count * group, -1)
-
-        def by_sequence(x: Tensor) -> Tensor:
-            return x.view(heads, count, group, -1).transpose(0, 1).reshape(count * heads, group, -1)
-
-        shared_key = keys.index_select(0, self._shared).view(heads, -1, size)
-        shared_value = values.index_select(0, self._shared).view(heads, -1, size)
-        weights = torch.cat([torch.bmm(by_head(query), shared_key.mT), by_head(scores)], -1)
-        common, own = weights.softmax(-1).split([shared_key.shape[1], key.shape[1]], -1)
-        output = torch.bmm(by_sequence(own), value) + by_sequence(torch.bmm(common, shared_value))
-        return output.view(query.shape)
+        query = query.transpose(0, 1).contiguous()
+        key = keys.index_select(0, self._index).view(heads * count, -1, size)
+        value = values.index_select(0, self._index).view(heads * count, -1, size)
+        weights = torch.bmm(query.view(-1, group, size), key.mT).view(heads, count, group, -1)
+        weights += self._mask
+        from_shared = []
+        for family, index in self._families:
+            own = weights[:, family]
+            if index is None:
+                own.copy_(own.softmax(-1))
+                continue
+            shared_key = keys.index_select(0, index).view(heads, -1, size)
+            shared_value = values.index_select(0, index).view(heads, -1, size)
+            scores = torch.bmm(query[:, family].flatten(1, 2), shared_key.mT)
+            joint = torch.cat([scores, own.flatten(1, 2)], -1).softmax(-1)
+            own.copy_(joint[..., scores.shape[-1] :].view(own.shape))
+            from_shared.append((family, torch.bmm(joint[..., : scores.shape[-1]], shared_value)))
+        output = torch.bmm(weights.flatten(0, 1), value).view(query.shape)
+        for family, part in from_shared:
+            output[:, family] += part.view(heads, -1, group, size)
+        return output.transpose(0, 1)
 
 
 def _rounded(keys: int) -> int:

@@ -10,6 +10,7 @@ from worker.generation import Sample
 from worker.runner import ModelFacts, Work
 from worker.settings import WorkerOptions
 from worker.tiers import Copy
+from worker.torch_runner.cpu.memory import keep_freed_memory
 from worker.torch_runner.model import PagedModel
 from worker.torch_runner.sampler import sample
 from worker.torch_runner.stores import Stores
@@ -20,12 +21,11 @@ logger = logging.getLogger(__name__)
 class TorchRunner:
     def __init__(self, options: WorkerOptions, end_token: int | None) -> None:
         """`end_token` is the tokenizer's. The model may name more."""
-        if options.threads:
-            torch.set_num_threads(options.threads)
-        self.model = PagedModel(options)
-        self.facts = _facts(self.model, options, end_token)
-        self.stores = Stores(self.model.store, options)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+        # Each thread that calls torch gets OpenMP threads of its own. With more of those than
+        # cores they sleep between operations, which halves the speed of decoding.
+        self.model, self.stores = self._thread.submit(_load, options).result()
+        self.facts = _facts(self.model, options, end_token)
         logger.info(
             "Loaded %s on %s in %s: a context of %d tokens, a cache of %d",
             options.model,
@@ -52,6 +52,16 @@ class TorchRunner:
         with torch.inference_mode():
             logits = self.model.forward(batch)
             return sample(logits, [work.generation for work in batch if work.yields_token])
+
+
+def _load(options: WorkerOptions) -> tuple[PagedModel, Stores]:
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    model = PagedModel(options)
+    if model.device.type == "cpu":
+        keep_freed_memory()
+        model.store.zero_()  # Its first use would otherwise wait for the kernel, page by page.
+    return model, Stores(model.store, options)
 
 
 def _facts(model: PagedModel, options: WorkerOptions, end_token: int | None) -> ModelFacts:

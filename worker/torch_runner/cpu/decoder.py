@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 from worker.torch_runner.attention import PagedBatch, narrowest
 
@@ -49,11 +48,16 @@ class Packed:
 
 
 class Norm:
+    """RMS norm, without the float32 copies of its input that torch's own makes."""
+
     def __init__(self, module: Any) -> None:
-        self._weight, self._epsilon = module.weight.detach(), module.variance_epsilon
+        self._weight = module.weight.detach()
+        self._epsilon = torch.tensor(module.variance_epsilon)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self._weight.shape, self._weight, self._epsilon)
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
+        scale = self._epsilon.addcmul(length, length, value=1 / x.shape[-1]).rsqrt_()
+        return (x * scale.to(x.dtype)).mul_(self._weight)
 
 
 class Layer:
