@@ -26,7 +26,7 @@ OUTPUT_TOKENS = 200
 CHATS = 32
 """At once."""
 TURNS = 4
-CASES = [(100, 12), (8000, 8), (100_000, 1)]
+CASES = [(100, 8), (8000, 12), (100_000, 1)]
 """Prompt tokens, and rounds of unstreamed chats."""
 
 
@@ -102,7 +102,7 @@ async def compare(commands: dict[str, str], text: Path | None) -> None:
         for tokens, rounds in CASES:
             for stream in (False, True):
                 costs = [0.0] * len(routers)
-                repeats = 1 if stream else rounds
+                repeats = max(rounds // 4, 1) if stream else rounds
                 for _ in range(repeats):  # In turns, so that a change in the machine hits all.
                     for index, router in enumerate(routers):
                         costs[index] += await router.cost(chats, tokens, stream) / repeats

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from router.protocol.sse import DONE, encode_event
 
-TOKEN_INTERVAL = 0.005
+TOKEN_INTERVAL = 0.003
 """Long enough that each token reaches the router in a read of its own, as from a real engine."""
 
 _is_streamed = re.compile(rb'"stream":\s*true').search

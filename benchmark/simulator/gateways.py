@@ -7,8 +7,9 @@ from random import Random
 from benchmark.simulator.clock import VirtualClock
 from benchmark.simulator.conditions import Setup
 from benchmark.simulator.worker import SimulatedWorker
+from router.index.holdings import Shelf
 from router.index.shared import AnyChange, SharedTree
-from router.index.tree import PrefixTree, Shelf
+from router.index.tree import PrefixTree
 from router.policies.base import Context, Policy
 from router.scheduling.job import Job
 from router.scheduling.ledger import Load

@@ -5,7 +5,8 @@ from itertools import count
 
 import msgspec
 
-from router.index.tree import Claim, PrefixTree, Shelf
+from router.index.holdings import Claim, Shelf
+from router.index.tree import PrefixTree
 from router.tokenizer.blocks import HASH_BYTES, cut_blocks, hash_at
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from router.index.tree import Node, PrefixTree
+from router.index.holdings import Node
+from router.index.tree import PrefixTree
 
 WORKERS = b"workers"
 """The field that describes the workers. No node has this name: theirs are one byte longer."""

@@ -24,6 +24,7 @@ from router.settings import RedisSettings
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+LONE_INTERVAL = 0.25
 SAVE_INTERVAL = 1.0
 CONFIRM_INTERVAL = 0.25
 SAVES_OF_FEED_KEPT = 5
@@ -49,6 +50,7 @@ class Sync:
         self.is_keeper = False
         """It stays as it was while Redis is away, so the keeper goes on following events."""
         self._name = secrets.token_hex(6)
+        self._has_company = False
         self._confirm_due = 0.0
         self._epoch: bytes | None = None
         self._cursor = 0
@@ -59,8 +61,15 @@ class Sync:
     async def run(self) -> None:
         task = asyncio.current_task()
         while task and not task.cancelling():  # The Redis client can swallow a cancellation.
-            await asyncio.sleep(self._settings.sync_interval if self.connected else 0.25)
+            await asyncio.sleep(self._pause())
             await self.step()
+
+    def _pause(self) -> float:
+        """With nobody to tell, there is no hurry."""
+        interval = self._settings.sync_interval
+        if self.connected and self._has_company:
+            return interval
+        return max(interval, min(LONE_INTERVAL, self._settings.lease / 4))
 
     async def step(self) -> None:
         try:
@@ -124,6 +133,7 @@ class Sync:
         others = {gateway.decode(): report for gateway, report in news.loads}
         self._tree.release_departed(set(others), now)
         self._reporter.hear(others)
+        self._has_company = bool(others)
         return news
 
     async def _keep(self) -> None:

@@ -14,6 +14,10 @@ _finishes = re.compile(rb'_reason"\s*:\s*"').search
 _has_usage = re.compile(rb'usage"\s*:\s*\{').search
 _has_error = re.compile(rb'error"').search
 _is_done = re.compile(rb"\[DONE\]").search
+_shape_of = re.compile(rb'(data: .*"(?:content|text|reasoning\w*)": ?")[^"\n]*(".*\n\n)').fullmatch
+_NO_SHAPE = b"\xff"
+"""No UTF-8 starts with this."""
+QUOTE = ord('"')
 
 
 class CompletionStream:
@@ -34,6 +38,7 @@ class CompletionStream:
         self._usage_chunk: Fields = {}
         self._finishing: Fields = {}
         self._held: Fields | None = None
+        self._head = self._tail = _NO_SHAPE
 
     @property
     def complete(self) -> bool:
@@ -42,12 +47,22 @@ class CompletionStream:
 
     def feed(self, read: bytes) -> bytes:
         """The bytes to send on for one network read."""
+        # Most events differ from the one before only inside one string, and need no search.
+        head, tail = self._head, self._tail
+        if read.startswith(head) and read.endswith(tail):
+            text = read[len(head) : -len(tail)]
+            if text and QUOTE not in text:
+                self.events += 1
+                return read
+        self._head = _NO_SHAPE
         events = self.framer.feed(read)
         if self._held or _finishes(events) or _has_usage(events):
             return b"".join(map(self._rewrite, split_events(events)))
         if _has_error(events) or _is_done(events):
             return b"".join(map(self._rewrite, split_events(events)))
         self.events += events.count(b"data:")
+        if events is read and (shape := _shape_of(events)):
+            self._head, self._tail = shape.groups()
         return events
 
     def close(self) -> bytes:

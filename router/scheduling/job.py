@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from router.index.tree import Claim
+from router.index.holdings import Claim
 from router.protocol.errors import ApiError
 from router.scheduling.ledger import Target
 from router.tokenizer.prompt import Prompt

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from router.index.tree import Shelf
+from router.index.holdings import Shelf
 
 
 class Load(msgspec.Struct, array_like=True):

@@ -5,23 +5,37 @@ import contextlib
 import httpx
 
 from tests.mocks import gateway
-from tests.support import MODEL, RedisServer, serving
+from tests.support import MODEL, RedisServer, eventually, serving
 from worker.server import create_app
 from worker.settings import WorkerOptions
 
 COMPUTED = "prefixgate_worker_prefilled_tokens_total"
+GENERATED = "prefixgate_worker_generated_tokens_total"
 TOPICS = ["tides", "bread", "chess", "bees", "glass", "trains"]
 
 
-async def computed_tokens(urls):
+async def total(urls, metric):
     async with httpx.AsyncClient() as http:
         texts = [(await http.get(f"{url}/metrics")).text for url in urls]
     lines = [line for text in texts for line in text.splitlines()]
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(COMPUTED))
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(metric))
+
+
+@contextlib.asynccontextmanager
+async def settled_gateway(urls, redis):
+    """A gateway tries each worker with a one-token request, which would spoil the counts."""
+    before = await total(urls, GENERATED)
+
+    async def tried():
+        return await total(urls, GENERATED) == before + len(urls)
+
+    async with gateway(*urls, redis=redis) as front:
+        await eventually(tried, 60)
+        yield front
 
 
 async def take_turn(front, messages, urls, stream):
-    before = await computed_tokens(urls)
+    before = await total(urls, COMPUTED)
     response = await front.openai.chat.completions.with_raw_response.create(
         model=MODEL, messages=messages, max_tokens=8, temperature=0, stream=stream
     )
@@ -31,7 +45,7 @@ async def take_turn(front, messages, urls, stream):
         text, usage = "".join(c.choices[0].delta.content or "" for c in chunks), chunks[-1].usage
     else:
         text, usage = answer.choices[0].message.content, answer.usage
-    computed = await computed_tokens(urls) - before
+    computed = await total(urls, COMPUTED) - before
     assert usage.prefix_cached_tokens == usage.prompt_tokens - computed
     messages += [{"role": "assistant", "content": text}, {"role": "user", "content": "Go on."}]
     return response.headers["x-prefixgate-worker"], usage
@@ -43,10 +57,12 @@ async def test_later_turns_return_to_their_worker_through_any_gateway(tmp_path):
     async with contextlib.AsyncExitStack() as stack:
         redis = {"url": stack.enter_context(RedisServer(tmp_path)).url}
         urls = [await stack.enter_async_context(serving(create_app(options))) for _ in range(2)]
-        async with gateway(*urls, redis=redis) as front:
+        async with settled_gateway(urls, redis) as front:
             turns = [[await take_turn(front, c, urls, s) for c in chats] for s in (False, True)]
+            status = (await front.http.get("/admin/status")).json()
+            assert [worker["ranks"][0]["view"] for worker in status["workers"]] == ["exact"] * 2
             assert "prefixgate_routing_doubts_total{" not in (await front.http.get("/metrics")).text
-        async with gateway(*urls, redis=redis) as front:
+        async with settled_gateway(urls, redis) as front:
             turns.append([await take_turn(front, c, urls, False) for c in chats])
     for (first, cold), (second, warm), (third, warmer) in zip(*turns, strict=True):
         assert first == second == third

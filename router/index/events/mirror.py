@@ -4,7 +4,8 @@ import time
 from dataclasses import dataclass
 
 from router.index.events.wire import Cleared, EngineHash, Event, Removed, Stored
-from router.index.tree import PrefixTree, Shelf
+from router.index.holdings import Shelf
+from router.index.tree import PrefixTree
 from router.tokenizer.blocks import HASH_BYTES, BlockHasher, pack_tokens
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from router.index.tree import Claim, Shelf
+from router.index.holdings import Claim, Shelf
 from router.policies.base import Context
 from router.policies.prefix.pace import EAGER_LESSONS, Pace
 from router.policies.prefix.reuse import Reuse

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from itertools import islice
 from typing import NamedTuple
 
-from router.index.tree import Shelf
+from router.index.holdings import Shelf
 from router.policies.base import Context, Hits
 from router.policies.prefix.model import FleetModel
 from router.policies.prefix.pace import Pace

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from heapq import heappop, heappush
 from itertools import count, islice
 
-from router.index.tree import Shelf
+from router.index.holdings import Shelf
 from router.policies.prefix.room import Room, Waiter
 from router.policies.prefix.worker_model import WorkerModel
 from router.scheduling.job import Job

@@ -1,6 +1,6 @@
 """Which part of a hit lies below a worker's device, in host memory or on disk."""
 
-from router.index.tree import Shelf
+from router.index.holdings import Shelf
 
 LOAD_SHARE = 0.2
 """Bringing a token back costs about this share of computing one that has no context."""

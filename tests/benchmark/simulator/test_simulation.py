@@ -56,7 +56,7 @@ def test_a_seed_fixes_the_run():
 
 
 def test_hit_rates_rise_from_round_robin_to_affinity_to_an_unbounded_cache():
-    setup = replace(SMALL, workers=4, profile=Profile(cache_tokens=40_000))
+    setup = replace(SMALL, workers=4)
     arms = [
         Arm("chat", "round-robin", Load(rate=8), setup),
         Arm("chat", "prefix", Load(rate=8), setup),

@@ -41,6 +41,14 @@ def test_each_event_is_passed_on_at_once_and_untouched():
         assert stream.feed(sent[:5]) + stream.feed(sent[5:]) == sent
 
 
+def test_events_of_a_familiar_shape_hide_nothing():
+    reads = [delta("a"), delta("b"), delta("c") + delta("", "stop") + delta("d"), delta('e"')]
+    reads += [delta("f"), delta("g")[:-9], delta("g")[-9:], delta("", "stop"), OWN_CHUNK[-1], DONE]
+    chunks = relay(reads, False, 2)
+    assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == 'abcde"fg'
+    assert "usage" in chunks[-1]
+
+
 def test_with_several_choices_usage_rides_on_the_last_to_finish():
     reads = [delta("", "stop"), delta("x"), delta("", "length"), OWN_CHUNK[-1], DONE]
     assert ["usage" in chunk for chunk in relay(reads, False, 2)] == [False, False, True]
