@@ -100,7 +100,7 @@ class FusedDecoder:
     """Takes over a transformers model's weights, after which that model can no longer run."""
 
     def __init__(self, module: Any, window_limit: int | None) -> None:
-        self._embedding = module.model.embed_tokens.weight.detach()
+        self._embedding: Tensor = module.model.embed_tokens.weight.detach()
         self._rotary = module.model.rotary_emb
         self._layers = [Layer(layer, module.config, window_limit) for layer in module.model.layers]
         self._norm = Norm(module.model.norm)
