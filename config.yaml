@@ -77,6 +77,11 @@ timeouts:
   body: 60          # for a client to send its whole request; then it gets a 408
   shutdown: 120     # for open requests to finish after SIGTERM or Ctrl-C
 
+batch:                       # the Files and Batches APIs: see docs/batch-api.md
+  folder: null               # where files and batches are kept; null turns the APIs off
+  owner_url: null            # on other replicas: the gateway that has the folder
+  tenant_bytes: 10737418240  # 10 GiB of stored files for each tenant
+
 limits:
   body_bytes: 33554432              # 32 MiB; a larger request gets a 413
   tokenizer_cache_bytes: 134217728  # 128 MiB of text that is already tokenized

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from router.admin.routes import admin_routes
+from router.batch.api.service import BATCH_PATHS, batch_api
 from router.gateway import Gateway, running
 from router.protocol.errors import ApiError, unknown_model
 from router.protocol.keys import presented_key
@@ -36,12 +37,17 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("path") in PATHS and scope.get("method") == "POST":
             await self.gateway.pipeline(scope, receive, send)
+        elif scope.get("path", "").startswith(BATCH_PATHS):
+            await self._batches(scope, receive, send)
         else:
             await self._api(scope, receive, send)
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        async with running(self._settings, self._reloads) as self.gateway:
+        async with (
+            running(self._settings, self._reloads) as self.gateway,
+            batch_api(self.gateway) as self._batches,
+        ):
             yield
 
     async def _health(self) -> dict[str, str]:

@@ -149,6 +149,23 @@ class Limits(Section):
     attempts: int = Field(default=3, ge=1)
 
 
+class BatchSettings(Section):
+    folder: str | None = None
+    owner_url: str | None = None
+    tenant_bytes: int = Field(default=10 * 2**30, gt=0)
+
+    @field_validator("owner_url")
+    @classmethod
+    def _url(cls, url: str | None) -> str | None:
+        return url and _base_url(url)
+
+    @model_validator(mode="after")
+    def _one_role(self) -> Self:
+        if self.folder and self.owner_url:
+            raise ValueError("give folder to one gateway, and owner_url to the others")
+        return self
+
+
 class Settings(Section):
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
@@ -170,6 +187,7 @@ class Settings(Section):
     health: HealthSettings = HealthSettings()
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
+    batch: BatchSettings = BatchSettings()
 
     @property
     def all_tenants(self) -> list[TenantSettings]:
