@@ -6,6 +6,14 @@ from argparse import ArgumentParser, Namespace
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_gateway_arguments(parser)
+    add_fleet_arguments(parser)
+    parser.add_argument(
+        "--processes", type=int, metavar="N", help="gateways on the port; needs Redis (default: 1)"
+    )
+
+
+def add_fleet_arguments(parser: ArgumentParser) -> None:
+    """The flags that `batch` has too."""
     parser.add_argument(
         "--worker", action="append", metavar="URL", help="a worker's address; repeat for each"
     )
@@ -13,9 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--tokenizer", metavar="NAME", help="a model name or folder (default: ask the workers)"
     )
     parser.add_argument("--redis", metavar="URL", help="share the prefix tree through this Redis")
-    parser.add_argument(
-        "--processes", type=int, metavar="N", help="gateways on the port; needs Redis (default: 1)"
-    )
+
+
+def fleet_flags(args: Namespace) -> dict[str, object]:
+    return {"workers": args.worker, "tokenizer": args.tokenizer, "redis.url": args.redis}
 
 
 def add_gateway_arguments(parser: ArgumentParser) -> None:
@@ -46,12 +55,7 @@ def run(args: Namespace) -> None:
     from prefixgate.config.watch import Watcher
     from prefixgate.serving import available_port, serve_app
 
-    flags = gateway_flags(args) | {
-        "workers": args.worker,
-        "tokenizer": args.tokenizer,
-        "redis.url": args.redis,
-        "processes": args.processes,
-    }
+    flags = gateway_flags(args) | fleet_flags(args) | {"processes": args.processes}
     file = config_file(args.config, os.environ)
     watcher = Watcher(file, lambda: load_settings(file, os.environ, flags))
     settings = watcher.settings

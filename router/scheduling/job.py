@@ -9,6 +9,9 @@ from router.protocol.errors import ApiError
 from router.scheduling.ledger import Target
 from router.tokenizer.prompt import Prompt
 
+BACKGROUND = -100
+"""The priority of batches: below any that a client can ask for."""
+
 
 @dataclass(slots=True)
 class Placement:
@@ -43,6 +46,8 @@ class Job:
     tenant: str = ""
     priority: int = 0
     """Higher goes first."""
+    home: Target | None = None
+    """The worker that it must go to, unless that has left or failed it."""
     waited_before: float = 0.0
     """How long its client waited for the same prompt before giving up and trying again."""
     tried: list[Target] = field(default_factory=list)
@@ -55,6 +60,8 @@ class Job:
 
     def candidates(self) -> Sequence[Target]:
         """Its targets, without those that have failed it unless no other is left."""
+        if self.home and self.home in self.targets and self.home not in self.tried:
+            return (self.home,)
         if not self.tried:
             return self.targets
         return [target for target in self.targets if target not in self.tried] or self.targets

@@ -8,7 +8,7 @@ from router.policies.base import Context, Hits
 from router.policies.prefix.model import FleetModel
 from router.policies.prefix.pressure import Pressure
 from router.policies.prefix.pricing import Pricing, Quote
-from router.scheduling.job import Job
+from router.scheduling.job import BACKGROUND, Job
 from router.scheduling.ledger import Target
 
 
@@ -90,6 +90,8 @@ class Placer:
 
     def deadline(self, job: Job, quote: Quote) -> float:
         """The last moment at which a start gives a first token in time."""
+        if job.priority == BACKGROUND:
+            return -INF  # Always late, so under pressure it gets only what others leave.
         return job.arrived + SAFE_DEADLINE * self._settings.ttft - quote.prefill
 
     def is_overdue(self, job: Job, now: float) -> bool:

@@ -1,6 +1,6 @@
 """Whether the fleet is past its knee, judged by the share of requests that miss their targets."""
 
-from router.scheduling.job import Job, Placement
+from router.scheduling.job import BACKGROUND, Job, Placement
 from router.scheduling.settings import QueueSettings
 
 ON = 0.25
@@ -28,12 +28,12 @@ class Pressure:
 
     def late(self, job: Job, now: float) -> None:
         """A held request has missed already. Waiting for its end would delay the news."""
-        if job not in self._counted:
+        if job not in self._counted and job.priority != BACKGROUND:
             self._counted.add(job)
             self._record(True, now)
 
     def served(self, job: Job, placement: Placement, output: int, now: float) -> None:
-        if job in self._counted:
+        if job in self._counted or job.priority == BACKGROUND:
             return
         ttft, decoding = self._settings.ttft, self._settings.tpot * max(output - 1, 1)
         if (first := placement.first_token) is None:

@@ -1,0 +1,1 @@
+"""The `batch` command's files and progress."""

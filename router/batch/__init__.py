@@ -1,0 +1,1 @@
+"""Offline batches: requests that are all known in advance."""
