@@ -1,7 +1,7 @@
 """The few ASGI steps that the inference endpoints need, without a framework's cost."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.types import Receive, Scope, Send
 
@@ -41,9 +41,14 @@ async def respond(send: Send, status: int, body: bytes, headers: Sequence[Header
     await send({"type": "http.response.body", "body": body})
 
 
-async def respond_error(send: Send, error: ApiError, headers: Sequence[Header] = ()) -> None:
+async def respond_error(
+    send: Send,
+    error: ApiError,
+    headers: Sequence[Header] = (),
+    render: Callable[[ApiError], bytes] = ApiError.body,
+) -> None:
     retry = [(b"retry-after", b"%d" % error.retry_after)] if error.retry_after else []
-    await respond(send, error.status, error.body(), [JSON, *retry, *headers])
+    await respond(send, error.status, render(error), [JSON, *retry, *headers])
 
 
 async def while_connected(receive: Receive, work: Awaitable[None]) -> None:

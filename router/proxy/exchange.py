@@ -3,14 +3,28 @@
 import asyncio
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from starlette.types import Send
 
+from router.fleet.engines.base import Engine
+from router.protocol.apis import APIS
+from router.protocol.apis.base import Api
 from router.protocol.asgi import Header
 from router.protocol.request import Fields, with_fields
 from router.protocol.usage import add_cached, estimated_usage, reported_cached, whole_number
 from router.scheduling.job import Counts, Job, Placement
+from router.scheduling.ledger import Target
+from router.tenants.response_ids import ResponseIds
 from router.tenants.tenant import Tenant
+from router.tokenizer.prompt import Prompt
+
+
+class Offline(NamedTuple):
+    """What a batch has settled about one of its requests."""
+
+    prompt: Prompt | None = None
+    home: Target | None = None
 
 
 @dataclass(slots=True)
@@ -29,6 +43,8 @@ class Exchange:
     """Set where tenants are kept apart."""
     conceal_beyond: int | None = None
     """Set where the worker cannot: the hit that the tenant's own traffic explains."""
+    response_ids: ResponseIds | None = None
+    """Set where the answer has an id that a later request may continue from."""
     model: str = ""
     """The served model's name: never a client's own text."""
     wants_usage: bool = False
@@ -44,6 +60,11 @@ class Exchange:
     writing: bool = False
     """A wait now is for the client to read, not for the worker."""
     outcome: str = "ok"
+    offline: Offline | None = None
+
+    @property
+    def api(self) -> Api:
+        return APIS[self.path]
 
     def wake(self, job: Job) -> None:
         if self.decided:
@@ -65,12 +86,18 @@ class Exchange:
         if self.job:
             self.job.on_decided = _nothing
 
-    def body_for(self, salts: bool) -> bytes:
+    def body_for(self, engine: Engine | None) -> bytes:
         assert self.placement is not None
         changes = self.changes
-        if self.salt and salts:
-            changes = changes | {"cache_salt": self.salt}
-        self.conceal_beyond = self.placement.predicted if self.salt and not salts else None
+        if not self.salt:
+            self.conceal_beyond = None
+        elif engine is None or not engine.salts:
+            self.conceal_beyond = self.placement.predicted
+        elif self.api.salted_by is None or engine.name in self.api.salted_by:
+            changes, self.conceal_beyond = changes | {"cache_salt": self.salt}, None
+        else:
+            # The tenant's salted chats raise the prediction, but explain no unsalted hit.
+            self.conceal_beyond = 0
         return with_fields(self.body, changes) if changes else self.body
 
     def headers(self) -> list[Header]:

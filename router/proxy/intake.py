@@ -8,17 +8,22 @@ from starlette.types import Scope, Send
 
 from router.fleet.fleet import Fleet
 from router.fleet.pools import Pool
+from router.protocol.apis import APIS
+from router.protocol.apis.responses import Responses
 from router.protocol.errors import ApiError, prompt_too_long
 from router.protocol.request import ABSENT, Fields, parse_body, wants_usage
 from router.protocol.usage import whole_number
 from router.proxy.exchange import Exchange
 from router.scheduling.job import Job
+from router.scheduling.ledger import Target
 from router.settings import Settings
 from router.tenants.directory import Directory
 from router.tenants.isolation import tenant_salt
+from router.tenants.response_ids import ResponseIds
+from router.tokenizer.prompt import Prompt
 
-CHAT = "/v1/chat/completions"
-PATHS = frozenset({CHAT, "/v1/completions"})
+PATHS = frozenset(APIS)
+BYTES_PER_TOKEN = 4
 CACHE_KEY_FIELDS = ("extra_key", "lora_path")
 CACHE_SKIPPING_FIELDS = ("prompt_logprobs", "echo", "truncate_prompt_tokens")
 
@@ -29,6 +34,7 @@ _is_priority = re.compile(rb"-?\d{1,2}").fullmatch
 class Intake:
     def __init__(self, fleet: Fleet, tenants: Directory, settings: Settings) -> None:
         self._fleet, self._tenants, self._secret = fleet, tenants, settings.secret_bytes
+        self._own_secret = secrets.token_bytes()
 
     def open(self, scope: Scope, send: Send) -> Exchange:
         exchange = Exchange(scope["path"], secrets.token_hex(12), send, time.monotonic())
@@ -54,31 +60,64 @@ class Intake:
             raise ApiError(400, "`model` must be a string.", param="model")
         pool = self._fleet.pools.find(model)
         exchange.model = pool.model.name if pool.model else ""
-        _prepare_stream(exchange, fields)
+        api = exchange.api
+        if api.native:
+            _prepare_stream(exchange, fields)
         weights = pool.model.cache_name if pool.model else model or ""
         namespace = (weights, self._salt(exchange, fields), *_other_keys(fields))
         reader = self._fleet.readers.get(pool.model)
-        prompt = await reader.read(fields, exchange.path == CHAT, namespace)
+        if (readable := api.prompt_fields(fields)) is None:
+            prompt = Prompt(len(exchange.body) // BYTES_PER_TOKEN, b"", exact=False)
+        else:
+            known = exchange.offline.prompt if exchange.offline else None
+            prompt = known or await reader.read(readable, api.chat, namespace)
         # Asking for zero logprobs is still asking.
-        reads_cache = all(
+        reads_cache = readable is not None and all(
             fields.get(n) is None or fields[n] is False for n in CACHE_SKIPPING_FIELDS
         )
-        if prompt.exact and reads_cache:
+        if prompt.exact and reads_cache and fields.get("truncation") != "auto":
             _check_length(prompt.tokens, pool)
         return Job(
             prompt,
-            pool.targets,
+            self._response_targets(exchange, fields, pool)
+            if isinstance(api, Responses)
+            else pool.targets,
             exchange.wake,
             time.monotonic(),
             max_tokens=whole_number(
-                fields.get("max_completion_tokens") or fields.get("max_tokens")
+                fields.get("max_completion_tokens")
+                or fields.get("max_tokens")
+                or fields.get("max_output_tokens")
             ),
             reads_cache=reads_cache,
+            tried=[] if api.native else self._lacking(exchange.path),
             streamed=bool(fields.get("stream")),
             size=len(exchange.body),
             tenant=exchange.tenant.name,
             priority=min(_priority(exchange.priority), exchange.tenant.settings.max_priority),
         )
+
+    def _lacking(self, path: str) -> list[Target]:
+        return [
+            target
+            for worker in self._fleet.workers.values()
+            if worker.engine and path in worker.engine.missing_paths
+            for target in worker.targets
+        ]
+
+    def _response_targets(self, exchange: Exchange, fields: Fields, pool: Pool) -> list[Target]:
+        """A response is stored in the worker that made it, so only that one can continue it."""
+        assert exchange.tenant is not None
+        secret = self._secret
+        if self._tenants.isolating:
+            secret = secret or self._own_secret
+            exchange.changes["request_id"] = ABSENT  # With it, vLLM lets a client pick any id.
+        ids = exchange.response_ids = ResponseIds(secret, exchange.tenant.name)
+        if not (previous := fields.get("previous_response_id")):
+            return pool.targets
+        workers_id, name = ids.trace(previous, (target.name for target in self._fleet.routes))
+        exchange.changes["previous_response_id"] = workers_id
+        return [target for target in pool.targets if target.name == name]
 
     def _salt(self, exchange: Exchange, fields: Fields) -> str:
         assert exchange.tenant is not None

@@ -44,6 +44,8 @@ class Metrics:
         self._tokens.labels(*labels, "cached").inc(counts.cached or 0)
         self._tokens.labels(*labels, "predicted").inc(placement.predicted)
         self._tokens.labels(*labels, "output").inc(counts.output)
+        if not (job.reads_cache or job.prompt.hashes):
+            return  # It was not routed by its prompt.
         if not job.prompt.exact:
             self._doubt(labels, "text_hashes", "it could not be tokenized, so its text was hashed")
         elif counts.prompt != job.prompt.tokens:

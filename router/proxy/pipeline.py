@@ -1,6 +1,9 @@
 """The one path that every request takes: authenticate, tokenize, schedule, relay, account."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
 
 from starlette.types import Receive, Scope, Send
 
@@ -15,13 +18,14 @@ from router.proxy.metrics import Metrics
 from router.proxy.relay import (
     BUSY,
     Dropped,
+    LacksApi,
     Relay,
     Unreachable,
     WorkerFailed,
     end_in_error,
     send_reply,
 )
-from router.scheduling.job import Job
+from router.scheduling.job import BACKGROUND, Job
 from router.scheduling.scheduler import Scheduler
 from router.settings import Settings
 
@@ -57,13 +61,35 @@ class Pipeline:
                 await end_in_error(exchange, error)
             else:
                 closing = [HANG_UP] if error.status == 408 else []
-                await respond_error(send, error, exchange.headers() + closing)
+                await respond_error(
+                    send, error, exchange.headers() + closing, exchange.api.error_body
+                )
+
+    async def preview(self, exchange: Exchange) -> Job:
+        """The job that a request would become. Nothing is sent or charged."""
+        return await self._intake.read(exchange)
+
+    async def serve_admitted(self, exchange: Exchange) -> None:
+        """For a request from within the gateway, which has its body and its tenant's leave."""
+        try:
+            with self._accounting(exchange):
+                await self._serve(exchange)
+        except ApiError as error:
+            await respond_error(exchange.send, error)
 
     async def _account_for(self, exchange: Exchange, scope: Scope, receive: Receive) -> None:
-        try:
+        with self._accounting(exchange):
             self._intake.admit(exchange, presented_key(scope))
             exchange.body = await self._receive(scope, receive)
             await while_connected(receive, self._serve(exchange))
+
+    @contextmanager
+    def _accounting(self, exchange: Exchange) -> Iterator[None]:
+        try:
+            yield
+        except asyncio.CancelledError:
+            exchange.outcome = "cancelled"
+            raise
         except ClientLeft:
             exchange.outcome = "cancelled"
         except ApiError as error:
@@ -83,15 +109,19 @@ class Pipeline:
 
     async def _serve(self, exchange: Exchange) -> None:
         job = exchange.job = await self._intake.read(exchange)
+        if exchange.offline:
+            job.priority, job.home = BACKGROUND, exchange.offline.home
         suspects: Suspects = []
-        for attempt in range(1, self._limits.attempts + 1):
+        attempts = self._limits.attempts
+        for attempt in count(1):
             try:
                 route = await self._place(exchange, job)
                 await self._relay.attempt(exchange, route)
             except WorkerFailed as failure:
                 self._blame(job, route.worker, failure, attempt, suspects)
+                attempts += isinstance(failure, LacksApi)  # Finding that out costs no work.
                 untried = any(target not in job.tried for target in job.targets)
-                if exchange.responding or attempt == self._limits.attempts or not untried:
+                if exchange.responding or attempt == attempts or not untried:
                     await _give_up(exchange, failure)
                     return
                 self._metrics.retries.inc()
@@ -123,6 +153,8 @@ class Pipeline:
             suspects.append((worker, str(failure)))
             return
         job.tried += worker.targets
+        if isinstance(failure, LacksApi):
+            return
         if failure.reply is None:
             self._fleet.report(worker, str(failure), isinstance(failure, Unreachable))
         elif failure.status not in BUSY:

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
-from router.fleet.worker import Route
+from router.fleet.worker import Route, Worker
+from router.protocol.apis.base import AgentApi
 from router.protocol.asgi import EVENT_STREAM, ClientLeft, Header, respond
 from router.protocol.errors import ApiError
 from router.protocol.request import Fields, with_fields
-from router.protocol.sse import encode_event, event_data, split_events
+from router.protocol.sse import event_data, split_events
+from router.proxy.agent_stream import AgentStream
+from router.proxy.answers import edit_whole
 from router.proxy.exchange import Exchange
 from router.proxy.stream import CompletionStream
 from router.scheduling.scheduler import Scheduler
@@ -19,6 +22,7 @@ from router.tenants.isolation import conceal
 
 LONGEST_EVENT = 64 * 2**20
 BUSY = (429, 503)
+Stream = CompletionStream | AgentStream
 
 
 @dataclass(slots=True)
@@ -46,6 +50,14 @@ class Unreachable(WorkerFailed):
 
 class Dropped(WorkerFailed):
     """The connection closed before any answer: perhaps it was just idle for too long."""
+
+
+class LacksApi(WorkerFailed):
+    """The worker is well, but does not serve the request's path."""
+
+    def as_error(self) -> ApiError:
+        message = f"The workers of this model do not serve {self}."
+        return ApiError(404, message, code="api_not_supported")
 
 
 class _Answer(msgspec.Struct):
@@ -88,7 +100,7 @@ class Relay:
             async with asyncio.timeout(self._timeouts.first_byte) as patience:
                 response = await self._session.post(
                     worker.url(exchange.path),
-                    data=exchange.body_for(bool(worker.engine and worker.engine.salts)),
+                    data=exchange.body_for(worker.engine),
                     headers=headers,
                     allow_redirects=False,
                 )
@@ -106,18 +118,19 @@ class Relay:
         finally:
             if response is not None:
                 response.close()  # Drops an unfinished connection, which cancels the request.
+        if not exchange.api.native:
+            _check_served(worker, exchange, reply)
         return await self._whole(exchange, reply)
 
     async def _whole(self, exchange: Exchange, reply: Reply) -> None:
         if reply.status >= 500 or reply.status in BUSY:
             raise WorkerFailed(f"it answered {reply.status}", reply.status, reply)
         if reply.status == 200:
+            edit = _edit_completion if exchange.api.native else edit_whole
             try:
-                answer = _decode_answer(reply.body)
+                reply.body = edit(exchange, reply.body)
             except (ValueError, RecursionError) as error:
                 raise WorkerFailed("its answer was not a JSON object") from error
-            usage = exchange.annotate(answer.usage, len(answer.choices) // 4)
-            reply.body = _concealed(exchange, with_fields(reply.body, {"usage": usage}))
         else:
             exchange.outcome = "rejected"
         await send_reply(exchange, reply)
@@ -125,7 +138,7 @@ class Relay:
     async def _stream(
         self, exchange: Exchange, response: aiohttp.ClientResponse, patience: asyncio.Timeout
     ) -> None:
-        stream = CompletionStream(exchange.annotate, exchange.wants_usage, exchange.choices)
+        stream = _open_stream(exchange)
         read, send, clock = response.content.readany, exchange.send, asyncio.get_running_loop().time
         idle, renew_at = self._timeouts.idle, 0.0
         while not stream.closed and (data := await read()):
@@ -160,7 +173,7 @@ class Relay:
         exchange.writing = True
         await send({"type": "http.response.body", "body": events})
 
-    async def _begin(self, exchange: Exchange, stream: CompletionStream) -> None:
+    async def _begin(self, exchange: Exchange, stream: Stream) -> None:
         assert exchange.job is not None
         if not stream.failed:
             self._scheduler.first_token(exchange.job)
@@ -169,14 +182,39 @@ class Relay:
         await exchange.send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
+def _check_served(worker: Worker, exchange: Exchange, reply: Reply) -> None:
+    # A worker that has the route answers 404 too, for a model or a response that it lacks.
+    no_route = reply.status == 404 and not (
+        b"model" in reply.body.lower() or "previous_response_id" in exchange.changes
+    )
+    if no_route or reply.status in (405, 501):
+        if worker.engine:
+            worker.engine.missing_paths.add(exchange.path)
+        raise LacksApi(exchange.path)
+
+
+def _open_stream(exchange: Exchange) -> Stream:
+    if not (api := exchange.api).native and isinstance(api, AgentApi):
+        return AgentStream(exchange, api)
+    return CompletionStream(exchange.annotate, exchange.wants_usage, exchange.choices)
+
+
+def _edit_completion(exchange: Exchange, body: bytes) -> bytes:
+    answer = _decode_answer(body)
+    usage = exchange.annotate(answer.usage, len(answer.choices) // 4)
+    return _concealed(exchange, with_fields(body, {"usage": usage}))
+
+
 async def send_reply(exchange: Exchange, reply: Reply) -> None:
+    if reply.status != 200:
+        reply.body = exchange.api.worker_error(reply.status, reply.body)
     exchange.responding = True
     await respond(exchange.send, reply.status, reply.body, reply.headers + exchange.headers())
 
 
 async def end_in_error(exchange: Exchange, error: ApiError) -> None:
-    """End a stream with the event that makes OpenAI's clients raise."""
-    await exchange.send({"type": "http.response.body", "body": encode_event(error.payload())})
+    """End a stream with the event that makes the API's clients raise."""
+    await exchange.send({"type": "http.response.body", "body": exchange.api.error_event(error)})
 
 
 def _concealed(exchange: Exchange, answer: bytes) -> bytes:
@@ -191,7 +229,7 @@ def _concealed(exchange: Exchange, answer: bytes) -> bytes:
 
 
 def _concealed_events(exchange: Exchange, events: bytes) -> bytes:
-    if exchange.conceal_beyond is None:
+    if exchange.conceal_beyond is None or not exchange.api.native:  # Others conceal as they edit.
         return events
     payloads = filter(None, map(event_data, split_events(events)))
     return b"".join(b"data: %b\n\n" % _concealed(exchange, data) for data in payloads)

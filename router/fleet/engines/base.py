@@ -103,6 +103,8 @@ class Engine:
 
     def __init__(self, link: Link, cards: list[Card]) -> None:
         self.link = link
+        self.missing_paths: set[str] = set()
+        """The APIs that it has been found not to serve."""
         roots = {card["id"]: card.get("root") or card["id"] for card in cards}
         self.facts = Facts([self._model(card, roots) for card in cards])
 
