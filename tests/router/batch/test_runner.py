@@ -99,3 +99,22 @@ async def test_interactive_requests_pass_a_batch_and_cancelling_ends_it(tmp_path
         batch.cancel()
         await until(lambda: batch.done() and not worker.active)
         assert front.is_idle()
+
+
+@pytest.mark.parametrize("repeats", [0, 20])
+async def test_work_begins_before_all_are_hashed_if_none_share(tmp_path, monkeypatch, repeats):
+    monkeypatch.setattr("router.batch.survey.SAMPLE", 2)
+    async with MockWorker() as worker, gateway(worker) as front:
+        preview, sent_by_then = front.gateway.pipeline.preview, []
+
+        async def watched(exchange):
+            sent_by_then.append(len(worker.bodies))
+            await asyncio.sleep(0.01)
+            return await preview(exchange)
+
+        monkeypatch.setattr(front.gateway.pipeline, "preview", watched)
+        rows = grouped(200, 1)
+        rows += [row | {"custom_id": f"again {row['custom_id']}"} for row in rows[:repeats]]
+        totals, results = await run(front, tmp_path, rows)
+    assert totals.completed == len(results) == 200 + repeats
+    assert repeats or sent_by_then[-1] > 0

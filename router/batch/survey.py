@@ -1,0 +1,74 @@
+"""Hashes a batch's prompts, and notices whether they share anything worth sorting by."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Sequence
+from random import Random
+
+from router.batch.lines import Line
+from router.batch.plan import WORTH_SHARING, Item
+from router.batch.sender import Sender
+from router.scheduling.ledger import Target
+from router.tokenizer.blocks import hash_at
+
+READERS = 8
+"""Prompts that are tokenized at once. Long ones go to threads."""
+USUAL_OUTPUT = 256
+"""In tokens: the most room that is kept for an answer, as few run to their limit."""
+SAMPLE = 96
+"""If this many prompts drawn by lot share nothing, work begins before the rest are hashed."""
+
+Pooled = tuple[Sequence[Target], list[Item]]
+
+
+class Survey:
+    def __init__(self, sender: Sender, block_size: int) -> None:
+        self._sender = sender
+        self._depth = max(WORTH_SHARING // block_size, 1)
+        self._hashed: deque[tuple[Sequence[Target], Item]] = deque()
+        self._openings: set[bytes] = set()
+        self._shared = self._done = False
+        self._news = asyncio.Event()
+        self.unsortable: list[Line] = []
+
+    async def read(self, lines: Sequence[Line]) -> None:
+        # By lot, since a file that asks each question of every document shows no repeat for long.
+        unread = iter(Random(0).sample(lines, len(lines)))
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(READERS):
+                tasks.create_task(self._read(unread))
+        self._done = True
+        self._news.set()
+
+    async def loners(self) -> AsyncIterator[Item]:
+        """Requests to send as they are, for as long as no two have been seen to share."""
+        while not self._shared and (self._hashed or not self._done):
+            if self._hashed and (self._done or len(self._openings) >= SAMPLE):
+                yield self._hashed.popleft()[1]
+            else:
+                self._news.clear()
+                await self._news.wait()
+
+    def pools(self) -> list[Pooled]:
+        """Once all are read, takes those that share, by the workers that can serve them."""
+        pools: dict[int, Pooled] = {}
+        while self._shared and self._hashed:
+            targets, item = self._hashed.popleft()
+            pools.setdefault(id(targets), (targets, []))[1].append(item)
+        # A request that is tied to a worker has a list of its own, and nothing to be sorted with.
+        self.unsortable += [items[0].line for _, items in pools.values() if len(items) == 1]
+        return [pool for pool in pools.values() if len(pool[1]) > 1]
+
+    async def _read(self, lines: Iterator[Line]) -> None:
+        for line in lines:
+            job = await self._sender.preview(line)
+            if job and job.targets:
+                output = min(job.max_tokens or USUAL_OUTPUT, USUAL_OUTPUT)
+                self._hashed.append((job.targets, Item(line, job.prompt, output)))
+                opening = hash_at(job.prompt.hashes, self._depth - 1) or b"line %d" % line.number
+                self._shared |= opening in self._openings
+                self._openings.add(opening)
+                self._news.set()
+            else:
+                self.unsortable.append(line)
+            await asyncio.sleep(0)
