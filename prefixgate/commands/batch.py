@@ -1,4 +1,4 @@
-"""Run a file of requests on the workers, sorted so that each prefix is computed once."""
+"""Run a file of requests, sorted by prefix."""
 
 import os
 from argparse import ArgumentParser, Namespace
