@@ -3,7 +3,15 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install run test lint redis
+TOOLS := $(CURDIR)/.tools
+KUBERNETES := kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4 etcd
+
+export PATH := $(TOOLS)/bin:$(PATH)
+
+have = command -v $(1) >/dev/null
+apt = $(SUDO) apt-get update && $(SUDO) apt-get install --yes --no-install-recommends $(1)
+
+.PHONY: install run test lint tools redis chromium iproute2 promtool kubernetes
 
 install: $(INSTALLED)
 
@@ -11,7 +19,7 @@ install: $(INSTALLED)
 run: install
 	@exec $(BIN)/prefixgate up $(ARGS)
 
-test: redis lint
+test: tools lint
 	$(BIN)/pytest $(ARGS)
 
 lint: install
@@ -20,12 +28,37 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The programs that tests run. All but Redis are optional: without one, its tests skip.
+tools: redis chromium iproute2 promtool kubernetes
+
 redis:
-	@if command -v redis-server >/dev/null; then :; \
-	elif command -v apt-get >/dev/null; then \
-		$(SUDO) apt-get update && $(SUDO) apt-get install --yes redis-server; \
-	elif command -v brew >/dev/null; then brew install redis; \
+	@if $(call have,redis-server); then :; \
+	elif $(call have,apt-get); then $(call apt,redis-server); \
+	elif $(call have,brew); then brew install redis; \
 	else echo "The tests need redis-server. Install it, then try again." >&2; exit 1; fi
+
+chromium:
+	@if ! $(call have,chromium) && $(call have,apt-get); then $(call apt,chromium); fi
+
+# Only root can make the network namespaces that it is for.
+iproute2:
+	@if [ -z "$(SUDO)" ] && ! $(call have,ip) && $(call have,apt-get); then $(call apt,iproute2); fi
+
+# Unpacked, since installing would start a server. Debian 12 has it in the prometheus package.
+promtool:
+	@if ! $(call have,promtool) && $(call have,apt-get); then set -e; \
+		$(SUDO) apt-get update; \
+		mkdir -p "$(TOOLS)/bin" "$(TOOLS)/deb"; cd "$(TOOLS)/deb"; \
+		apt-get download promtool 2>/dev/null || apt-get download prometheus; \
+		dpkg-deb --extract *.deb .; mv usr/bin/promtool ../bin; rm -r "$(TOOLS)/deb"; fi
+
+kubernetes:
+	@if [ ! -x "$(TOOLS)/bin/kube-apiserver" ] && $(call have,micromamba); then set -e; \
+		micromamba create --yes --quiet --prefix "$(TOOLS)/kubernetes" \
+			--override-channels --channel conda-forge $(KUBERNETES); \
+		mkdir -p "$(TOOLS)/bin"; \
+		for name in etcd helm kubectl kube-controller-manager kube-apiserver; do \
+			ln -sf ../kubernetes/bin/$$name "$(TOOLS)/bin"; done; fi
 
 $(INSTALLED): requirements.txt pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --requirement requirements.txt --editable ".[worker,dev]"
