@@ -10,6 +10,8 @@ workers:
   # - http://127.0.0.1:8100      # a URL is enough: the rest is asked of the worker
   # - url: http://127.0.0.1:8101
   #   name: gpu-1                # shown in headers and metrics; host:port if left out
+  #   labels: {gpu: h100, provider: acme}  # your own, for `prefixgate stats --by gpu,provider`
+  #   hourly_cost: 2.5           # in any one currency, for the same
   #   api_key: sk-example        # sent to this worker as a bearer token
   #   cache_tokens: 400000       # the size of its KV cache
   #   events_port: 5557          # its cache events and their replay, if it is too old to tell
@@ -39,7 +41,12 @@ secret: null     # keys the block hashes; gateways that share a Redis need the s
 
 discovery:
   dns: []       # URLs whose host resolves to every worker, such as http://vllm.default.svc:8000
-  interval: 5   # between look-ups
+  kubernetes:   # Services whose pods are workers: see docs/fleet.md
+  # - service: vllm
+  #   namespace: models          # default: the gateway's own
+  #   port: http                 # the port's name, where the Service has several
+  #   labels: {gpu: l40s}        # and any other field of a worker but url and name
+  interval: 5   # between DNS look-ups, and after a failure of either kind
 
 queue:                  # requests that the policy holds in the gateway
   max_wait: 50          # the longest hold for the cache's sake; 0 turns all holding off
@@ -81,6 +88,15 @@ batch:                       # the Files and Batches APIs: see docs/batch-api.md
   folder: null               # where files and batches are kept; null turns the APIs off
   owner_url: null            # on other replicas: the gateway that has the folder
   tenant_bytes: 10737418240  # 10 GiB of stored files for each tenant
+
+usage:                 # one record a request, with no prompt text: see docs/usage.md
+  output: folder       # or stdout, or none
+  folder: ~/.local/state/prefixgate/usage
+  max_bytes: 1073741824  # 1 GiB in the folder; then the oldest files go
+  block_hashes: false  # true makes the log a trace for `prefixgate simulate`
+
+tracing:
+  endpoint: null  # an OpenTelemetry collector's OTLP/HTTP address, such as http://collector:4318
 
 limits:
   body_bytes: 33554432              # 32 MiB; a larger request gets a 413

@@ -10,11 +10,13 @@ from random import Random
 import aiohttp
 from pydantic import ValidationError
 
-from router.fleet.dns import DnsSource
+from router.fleet.discovery.dns import DnsSource
+from router.fleet.discovery.source import Source
 from router.fleet.fleet import Fleet
 from router.fleet.followers import Followers
 from router.fleet.pins import Pins
 from router.fleet.roster import Roster
+from router.fleet.settings import Discovery
 from router.gossip import Gossip
 from router.index.shared import SharedTree
 from router.index.sync import Sync
@@ -56,7 +58,7 @@ class Gateway:
         intake = Intake(self.fleet, self.tenants, settings)
         relay = Relay(session, self.scheduler, settings.timeouts)
         self.pipeline = Pipeline(intake, self.fleet, self.scheduler, relay, self.metrics, settings)
-        self._dns = {url: DnsSource(url) for url in settings.discovery.dns}
+        self.sources = _sources(settings.discovery, self.roster)
 
     def reload(self, settings: Settings) -> None:
         fixed = sorted(
@@ -80,7 +82,7 @@ class Gateway:
         if self.sync:
             await self.sync.step()
         self.roster.set_source("config", self.settings.workers)
-        await self._resolve()
+        await asyncio.gather(*(source.refresh() for source in self.sources))
         await self.fleet.first_probes()
         if self.sync:
             await self.sync.step()
@@ -88,9 +90,10 @@ class Gateway:
     async def run(self, reloads: AsyncIterable[Settings] | None) -> None:
         followers = Followers(self.fleet, self.tree, self.fleet.readers.hasher, self._keeps_tree)
         async with asyncio.TaskGroup() as group:
-            for chore in (self._tick(), self._forget_idle(), self._discover(), followers.run()):
+            for chore in (self._tick(), self._forget_idle(), followers.run(), self.pins.run()):
                 group.create_task(chore)
-            group.create_task(self.pins.run())
+            for source in self.sources:
+                group.create_task(source.run())
             if self.sync:
                 group.create_task(self.sync.run())
             if reloads:
@@ -98,6 +101,7 @@ class Gateway:
                     self.reload(settings)
 
     async def close(self) -> None:
+        await asyncio.gather(*(source.close() for source in self.sources))
         await self.fleet.close()
         if self.sync:
             await self.sync.close()
@@ -116,15 +120,14 @@ class Gateway:
             self.scheduler.forget_idle(self.settings.tree.max_idle)
             self.roster.forget_spent()
 
-    async def _discover(self) -> None:
-        while self._dns:
-            await asyncio.sleep(self.settings.discovery.interval)
-            await self._resolve()
 
-    async def _resolve(self) -> None:
-        for url, source in self._dns.items():
-            if (workers := await source.resolve()) is not None:
-                self.roster.set_source(url, workers)
+def _sources(settings: Discovery, roster: Roster) -> list[Source]:
+    sources: list[Source] = [DnsSource(name, roster, settings.interval) for name in settings.dns]
+    for service in settings.kubernetes:
+        from router.fleet.discovery.kubernetes import ServiceSource  # Its models import slowly.
+
+        sources.append(ServiceSource(service, roster, settings.interval))
+    return sources
 
 
 @asynccontextmanager

@@ -1,73 +1,17 @@
 """The gateway's settings. `config.yaml` shows each with its default."""
 
 from collections import Counter
-from typing import Annotated, Any, Self
-from urllib.parse import SplitResult, urlsplit
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 
+from router.fleet.settings import Discovery, HealthSettings, WorkerSettings
 from router.policies import find_policy
 from router.protocol.keys import is_loopback
 from router.scheduling.settings import QueueSettings
-
-
-def _split_url(url: str) -> SplitResult:
-    try:
-        parts = urlsplit(url)
-        _ = parts.port
-    except ValueError:  # Its message would quote the URL, which can hold a password.
-        raise ValueError("has a malformed host or port") from None
-    return parts
-
-
-def _base_url(url: str) -> str:
-    parts = _split_url(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("must look like http://host:port")
-    if parts.username or parts.password or parts.query:
-        raise ValueError("must hold no credentials or query: use api_key")
-    return url.rstrip("/").removesuffix("/v1")
-
+from router.sections import BaseUrl, Section, split_url
 
 Key = Annotated[SecretStr, Field(min_length=8)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
-
-
-class WorkerSettings(Section):
-    url: str
-    name: str | None = Field(default=None, pattern=r"^[\x21-\x7e]+$")
-    api_key: SecretStr | None = None
-    cache_tokens: int | None = Field(default=None, gt=0)
-    events_port: int | None = Field(default=None, gt=0, le=65535)
-    replay_port: int | None = Field(default=None, gt=0, le=65535)
-
-    @property
-    def label(self) -> str:
-        """The name in headers, metrics and Redis."""
-        return self.name or self.url.partition("://")[2]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_url(cls, value: Any) -> Any:
-        return {"url": value} if isinstance(value, str) else value
-
-    @field_validator("url")
-    @classmethod
-    def _url(cls, url: str) -> str:
-        return _base_url(url)
-
-
-class Discovery(Section):
-    dns: list[str] = []
-    interval: float = Field(default=5.0, gt=0)
-
-    @field_validator("dns")
-    @classmethod
-    def _urls(cls, urls: list[str]) -> list[str]:
-        return [_base_url(url) for url in urls]
 
 
 class TenantSettings(Section):
@@ -117,7 +61,7 @@ class RedisSettings(Section):
     @field_validator("url")
     @classmethod
     def _known_scheme(cls, url: SecretStr | None) -> SecretStr | None:
-        if url and _split_url(url.get_secret_value()).scheme not in ("redis", "rediss", "unix"):
+        if url and split_url(url.get_secret_value()).scheme not in ("redis", "rediss", "unix"):
             raise ValueError("must start with redis://, rediss:// or unix://")
         return url
 
@@ -126,13 +70,6 @@ class TreeSettings(Section):
     block_size: int = Field(default=16, ge=1, le=1024)
     default_cache_tokens: int = Field(default=1_000_000, gt=0)
     max_idle: float = Field(default=3600.0, gt=0)
-
-
-class HealthSettings(Section):
-    interval: float = Field(default=1.0, gt=0)
-    timeout: float = Field(default=5.0, gt=0)
-    failures: int = Field(default=3, ge=1)
-    cooldown: float = Field(default=5.0, gt=0)
 
 
 class Timeouts(Section):
@@ -151,19 +88,25 @@ class Limits(Section):
 
 class BatchSettings(Section):
     folder: str | None = None
-    owner_url: str | None = None
+    owner_url: BaseUrl | None = None
     tenant_bytes: int = Field(default=10 * 2**30, gt=0)
-
-    @field_validator("owner_url")
-    @classmethod
-    def _url(cls, url: str | None) -> str | None:
-        return url and _base_url(url)
 
     @model_validator(mode="after")
     def _one_role(self) -> Self:
         if self.folder and self.owner_url:
             raise ValueError("give folder to one gateway, and owner_url to the others")
         return self
+
+
+class UsageSettings(Section):
+    output: Literal["folder", "stdout", "none"] = "folder"
+    folder: str = "~/.local/state/prefixgate/usage"
+    max_bytes: int = Field(default=2**30, ge=2**16)
+    block_hashes: bool = False
+
+
+class TracingSettings(Section):
+    endpoint: BaseUrl | None = None
 
 
 class Settings(Section):
@@ -188,6 +131,8 @@ class Settings(Section):
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     batch: BatchSettings = BatchSettings()
+    usage: UsageSettings = UsageSettings()
+    tracing: TracingSettings = TracingSettings()
 
     @property
     def all_tenants(self) -> list[TenantSettings]:
@@ -227,7 +172,7 @@ class Settings(Section):
     @field_validator("workers")
     @classmethod
     def _distinct(cls, workers: list[WorkerSettings]) -> list[WorkerSettings]:
-        for label, times in Counter(worker.label for worker in workers).most_common(1):
+        for name, times in Counter(worker.known_as for worker in workers).most_common(1):
             if times > 1:
-                raise ValueError(f"{label} is listed {times} times")
+                raise ValueError(f"{name} is listed {times} times")
         return workers

@@ -8,14 +8,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 
 from router.admin.status import status
+from router.fleet.settings import WorkerSettings
 from router.gateway import Gateway
 from router.protocol.asgi import read_body
 from router.protocol.errors import ApiError
 from router.protocol.keys import presented_key
 from router.protocol.request import parse_body
-from router.settings import WorkerSettings
 
 LARGEST_BODY = 4096
+ORDER_FIELDS = ("url", "name", "labels", "hourly_cost")
 
 
 def admin_routes(gateway: Callable[[], Gateway]) -> APIRouter:
@@ -42,7 +43,7 @@ def admin_routes(gateway: Callable[[], Gateway]) -> APIRouter:
     async def add(request: Request) -> dict[str, str]:
         entry = _worker(parse_body(await read_body(request.scope, request.receive, LARGEST_BODY)))
         gateway().roster.add(entry)
-        return {"name": entry.label}
+        return {"name": entry.known_as}
 
     @routes.delete("/admin/workers/{name:path}", status_code=202)
     async def drain(name: str) -> dict[str, str]:
@@ -53,12 +54,12 @@ def admin_routes(gateway: Callable[[], Gateway]) -> APIRouter:
 
 
 def _worker(fields: dict[str, Any]) -> WorkerSettings:
-    if others := fields.keys() - {"url", "name"}:
-        message = "Give `url`, and `name` if you like. The key comes from worker_api_key."
+    if others := fields.keys() - ORDER_FIELDS:
+        message = f"The fields are {', '.join(ORDER_FIELDS)}. The key comes from worker_api_key."
         raise ApiError(400, message, param=min(others)[:100])
     try:
-        entry = WorkerSettings(**fields)
-        return WorkerSettings(url=entry.url, name=entry.label)  # Checks a name made from the URL.
+        # Twice, to check a name that is made from the URL.
+        return WorkerSettings.model_validate(fields | {"name": WorkerSettings(**fields).known_as})
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])

@@ -1,9 +1,10 @@
 """The workers, as they come and go, kept up to date by probes."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Collection, Coroutine, Iterable
 from itertools import count
 
 import aiohttp
@@ -14,11 +15,12 @@ from router.fleet.engines.base import Engine, Link, Unwell
 from router.fleet.health import Health
 from router.fleet.pools import Pools
 from router.fleet.readers import Readers
+from router.fleet.settings import WorkerSettings
 from router.fleet.trial import try_out
 from router.fleet.worker import Route, Worker
 from router.scheduling.ledger import Target
 from router.scheduling.scheduler import Scheduler
-from router.settings import Settings, WorkerSettings
+from router.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class Fleet:
         self.workers: dict[str, Worker] = {}
         self.routes: dict[Target, Route] = {}
         self._sources: dict[str, list[WorkerSettings]] = {}
+        self._unready: dict[str, Collection[str]] = {}
         self._excluded: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unprobed: dict[Worker, asyncio.Event] = {}
@@ -53,9 +56,11 @@ class Fleet:
     def ready(self) -> bool:
         return any(not worker.problem for worker in self.workers.values())
 
-    def set_source(self, source: str, entries: Iterable[WorkerSettings]) -> None:
+    def set_source(
+        self, source: str, entries: Iterable[WorkerSettings], unready: Collection[str] = ()
+    ) -> None:
         """Replace all that one source lists. Workers that no source lists are drained."""
-        self._sources[source] = list(entries)
+        self._sources[source], self._unready[source] = list(entries), unready
         self._reconcile()
 
     def exclude(self, names: set[str]) -> None:
@@ -102,7 +107,7 @@ class Fleet:
         return f"not followed, as {cause}" if cause else "followed"
 
     def _reconcile(self) -> None:
-        listed = {entry.label: entry for entries in self._sources.values() for entry in entries}
+        listed = {entry.known_as: entry for entries in self._sources.values() for entry in entries}
         for name, entry in listed.items():
             if entry.api_key is None:
                 listed[name] = entry.model_copy(update={"api_key": self._settings.worker_api_key})
@@ -110,11 +115,12 @@ class Fleet:
             worker = self.workers[name] = Worker(listed[name], Health(self._settings.health))
             self._unprobed[worker] = asyncio.Event()
             self._spawn(self._watch(worker))
+        unready = {name for names in self._unready.values() for name in names}
         for name, worker in self.workers.items():
             before = worker.problem
             worker.draining = name not in listed or name in self._excluded
             if not worker.draining:
-                worker.configure(listed[name])
+                worker.configure(listed[name], name in unready)
             self._settle(worker, before)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
@@ -124,10 +130,12 @@ class Fleet:
 
     async def _watch(self, worker: Worker) -> None:
         for number in count():
+            worker.probe_wanted.clear()
             await self._probe(worker, describe=number % PROBES_BETWEEN_DESCRIPTIONS == 0)
             if probed := self._unprobed.pop(worker, None):
                 probed.set()
-            await asyncio.sleep(self._settings.health.interval)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(worker.probe_wanted.wait(), self._settings.health.interval)
             if worker.draining and not any(t.own_load.requests for t in worker.targets):
                 break
         del self.workers[worker.name]
@@ -150,9 +158,10 @@ class Fleet:
             if engine is not worker.engine:
                 await self.readers.prepare(engine.facts.models)
             self._adopt(worker, engine)
-            before = worker.problem
+            before, was_unwell = worker.problem, worker.health.problem
             worker.health.probe_passed(time.monotonic())
-            if before and not worker.problem and type(engine) is not Engine:
+            recovered = was_unwell and not (worker.health.problem or worker.draining)
+            if recovered and type(engine) is not Engine:
                 self._spawn(self._try_out(worker, engine))
         self._settle(worker, before)
 

@@ -1,6 +1,6 @@
 """Whether a worker should get requests, judged by its probes and by the requests it fails."""
 
-from router.settings import HealthSettings
+from router.fleet.settings import HealthSettings
 
 LONGEST_COOLDOWN = 16
 """In multiples of the first."""

@@ -4,13 +4,13 @@ Gateways pass the orders round, and the latest for each name wins.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import msgspec
 
 from router.fleet.fleet import Fleet
+from router.fleet.settings import Traits, WorkerSettings
 from router.protocol.errors import ApiError
-from router.settings import WorkerSettings
 
 SPREAD = 30.0
 """Seconds for which even a spent order is kept, so that every gateway hears of it."""
@@ -22,6 +22,8 @@ class Order(msgspec.Struct, array_like=True):
     given_at: float
     url: str | None = None
     drain: bool = False
+    labels: dict[str, str] = {}
+    hourly_cost: float | None = None
 
 
 class Roster:
@@ -38,21 +40,26 @@ class Roster:
     def drained(self) -> set[str]:
         return {name for name, order in self.orders.items() if order.drain}
 
-    def set_source(self, source: str, entries: list[WorkerSettings]) -> None:
-        self._sources[source] = {entry.label: entry for entry in entries}
-        self._fleet.set_source(source, entries)
+    def set_source(
+        self, source: str, entries: list[WorkerSettings], unready: Collection[str] = ()
+    ) -> None:
+        self._sources[source] = {entry.known_as: entry for entry in entries}
+        self._fleet.set_source(source, entries, unready)
 
     def add(self, entry: WorkerSettings) -> None:
         """A worker that a source lists goes back to that source, with its key and its sizes."""
-        listed = self._listed(entry.label)
+        listed = self._listed(entry.known_as)
         if listed and listed.url != entry.url:
-            raise ApiError(409, f"The name {entry.label!r} belongs to {listed.url}.", param="name")
-        self._give(entry.label, None if listed else entry.url, drain=False)
+            raise ApiError(
+                409, f"The name {entry.known_as!r} belongs to {listed.url}.", param="name"
+            )
+        order = Order(0, entry.url, False, entry.labels, entry.hourly_cost)
+        self._give(entry.known_as, Order(0) if listed else order)
 
     def drain(self, name: str) -> None:
         if name not in self._fleet.workers and name not in self.orders:
             raise ApiError(404, f"There is no worker named {name[:200]!r}.")
-        self._give(name, None, drain=True)
+        self._give(name, Order(0, drain=True))
 
     def merge(self, orders: dict[str, Order]) -> None:
         if newer := {name: order for name, order in orders.items() if self._is_news(name, order)}:
@@ -66,10 +73,11 @@ class Roster:
             self.orders = kept
             self._apply()
 
-    def _give(self, name: str, url: str | None, drain: bool) -> None:
+    def _give(self, name: str, order: Order) -> None:
         # The earlier order may come from a gateway whose clock is ahead.
         earlier = self.orders[name].given_at if name in self.orders else 0
-        self.merge({name: Order(max(self._clock(), earlier + 1e-3), url, drain)})
+        order.given_at = max(self._clock(), earlier + 1e-3)
+        self.merge({name: order})
 
     def _is_news(self, name: str, order: Order) -> bool:
         known = self.orders.get(name)
@@ -84,5 +92,9 @@ class Roster:
 
     def _apply(self) -> None:
         self._fleet.exclude(self.drained)
-        added = [WorkerSettings(url=url, name=name) for name, url in self.added.items()]
+        added = [
+            Traits(labels=order.labels, hourly_cost=order.hourly_cost).at(order.url, name)
+            for name, order in self.orders.items()
+            if order.url
+        ]
         self._fleet.set_source("admin", added)

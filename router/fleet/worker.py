@@ -1,14 +1,15 @@
 """One worker: its address, what is known of it, and the caches that it offers."""
 
+import asyncio
 from dataclasses import dataclass
 
 from yarl import URL
 
 from router.fleet.engines.base import Engine, EventSource
 from router.fleet.health import Health
+from router.fleet.settings import WorkerSettings
 from router.fleet.trial import Findings
 from router.scheduling.ledger import Target
-from router.settings import WorkerSettings
 
 
 class Worker:
@@ -19,12 +20,15 @@ class Worker:
         self.targets: list[Target] = []
         """One for each data-parallel rank."""
         self.draining = False
+        self.unready = False
+        """Its source, such as Kubernetes, says that it should get no requests for now."""
+        self.probe_wanted = asyncio.Event()
         self.findings = Findings()
         self._urls: dict[str, URL] = {}
 
     @property
     def name(self) -> str:
-        return self.settings.label
+        return self.settings.known_as
 
     @property
     def headers(self) -> dict[str, str]:
@@ -34,7 +38,9 @@ class Worker:
     @property
     def problem(self) -> str | None:
         """Why it gets no new requests."""
-        return "draining" if self.draining else self.health.problem
+        if self.draining:
+            return "draining"
+        return "its pod is not ready" if self.unready else self.health.problem
 
     @property
     def event_sources(self) -> list[EventSource]:
@@ -59,9 +65,14 @@ class Worker:
     def notes(self) -> list[str]:
         return [note for note in self.findings if note]
 
-    def configure(self, settings: WorkerSettings) -> None:
-        if settings != self.settings:
-            self.settings, self._urls = settings, {}
+    def configure(self, settings: WorkerSettings, unready: bool) -> None:
+        if settings.url != self.settings.url:
+            self.health.unreachable("it has moved")
+            self._urls = {}
+        # In a rollout the old pod stops as soon as the new one is ready, so waiting leaves a gap.
+        if (settings, unready) != (self.settings, self.unready):
+            self.probe_wanted.set()
+        self.settings, self.unready = settings, unready
 
     def url(self, path: str) -> URL:
         if path not in self._urls:

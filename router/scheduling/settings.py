@@ -1,11 +1,11 @@
 """How long, and how many, requests may wait in the gateway."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from router.sections import Section
 
 
-class QueueSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class QueueSettings(Section):
     max_wait: float = Field(default=50.0, ge=0)
     ttft: float = Field(default=2.0, gt=0)
     tpot: float = Field(default=0.1, gt=0)

@@ -8,7 +8,8 @@ from prefixgate.config.load import load_options, load_settings
 from prefixgate.config.schema import setting_paths
 from prefixgate.config.yaml_file import read_yaml
 from prefixgate.errors import UserError
-from router.settings import Section, Settings
+from router.sections import Section
+from router.settings import Settings
 
 EXAMPLE = Path(__file__).parents[2] / "config.yaml"
 

@@ -7,9 +7,10 @@ import time
 import pytest
 from aiohttp import web
 
-from router.fleet import dns
+from router.fleet.discovery import dns
 from router.fleet.roster import SPREAD, Order, Roster
-from router.settings import Settings, WorkerSettings
+from router.fleet.settings import WorkerSettings
+from router.settings import Settings
 from tests.mocks import DONE, MockWorker, chat, gateway
 from tests.router.callers import ADMIN, ADMIN_KEY, LONG, emulated
 from tests.support import eventually, free_port
@@ -100,7 +101,7 @@ async def test_dns_drops_what_it_no_longer_lists_and_a_failure_keeps_the_list(mo
             answer = ["127.0.0.2"]
             await eventually(lambda: list(front.gateway.fleet.workers) == [second])
             assert await front.worker_for(chat("hi")) == second
-    assert caplog.text.count("Cannot resolve") == 1
+    assert caplog.text.count("Cannot list") == 1
 
 
 async def test_a_real_name_is_resolved():

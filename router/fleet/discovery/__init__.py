@@ -1,0 +1,1 @@
+"""Finds workers that the settings do not name one by one."""
