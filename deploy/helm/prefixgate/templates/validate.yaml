@@ -1,0 +1,50 @@
+{{/* The mistakes that values.schema.json cannot put into words. */}}
+{{- $pools := include "prefixgate.pools" . | fromJson }}
+{{- if not .Values.gateway.image }}
+  {{- fail "gateway.image is missing: build deploy/docker/gateway.Dockerfile, and push it" }}
+{{- end }}
+{{- if not (or $pools .Values.settings.workers (.Values.settings.discovery).dns) }}
+  {{- fail "there are no workers: add a pool under `pools`" }}
+{{- end }}
+
+{{- $taken := dict
+  "host" "the chart sets it" "port" "use gateway.service.port" "processes" "use gateway.replicas"
+  "api_key" "use existingSecret" "admin_key" "use existingSecret" "secret" "use existingSecret"
+  "worker_api_key" "use existingSecret" "redis.url" "use redis.urlSecret"
+  "discovery.kubernetes" "use a pool with `service`" "usage.folder" "use usageClaim"
+  "batch.folder" "use batches.enabled" "batch.owner_url" "use batches.enabled" }}
+{{- range $path, $advice := $taken }}
+  {{- $value := $.Values.settings }}
+  {{- range splitList "." $path }}{{ $value = get ($value | default dict) . }}{{ end }}
+  {{- if $value }}{{ fail (printf "settings.%s cannot be set: %s" $path $advice) }}{{ end }}
+{{- end }}
+{{- if and (not .Values.redis.urlSecret) (or (.Values.settings.redis).cluster (.Values.settings.redis).sentinels) }}
+  {{- fail "settings.redis names a cluster or sentinels, which need redis.urlSecret" }}
+{{- end }}
+
+{{- $scaled := dict }}
+{{- range $name, $pool := $pools }}
+  {{- if $pool.service }}
+    {{- range $key, $_ := omit (get $.Values.pools $name) "service" "apiKey" "labels" "hourlyCost" "cacheTokens" "eventsPort" "replayPort" }}
+      {{- fail (printf "pools.%s.%s has no effect on a Service that exists already" $name $key) }}
+    {{- end }}
+    {{- continue }}
+  {{- end }}
+  {{- range list "image" "model" }}
+    {{- if not (get $pool .) }}{{ fail (printf "pools.%s.%s is missing" $name .) }}{{ end }}
+  {{- end }}
+  {{- range list "apiKey" "eventsPort" "replayPort" }}
+    {{- if get $pool . }}{{ fail (printf "pools.%s.%s is only for a pool with `service`" $name .) }}{{ end }}
+  {{- end }}
+  {{- if not $pool.autoscaling.enabled }}{{ continue }}{{ end }}
+
+  {{- $model := $pool.servedName | default $pool.model }}
+  {{- if not (and $.Values.monitoring.prometheusUrl (or $.Values.monitoring.podMonitor $.Values.monitoring.job)) }}
+    {{- fail (printf "pools.%s.autoscaling needs monitoring.prometheusUrl, and monitoring.podMonitor or monitoring.job" $name) }}
+  {{- else if gt (int $pool.autoscaling.minReplicas) (int $pool.autoscaling.maxReplicas) }}
+    {{- fail (printf "pools.%s.autoscaling.minReplicas is above maxReplicas" $name) }}
+  {{- else if hasKey $scaled $model }}
+    {{- fail (printf "pools %s and %s would each grow to carry all of %s: autoscale one" (get $scaled $model) $name $model) }}
+  {{- end }}
+  {{- $_ := set $scaled $model $name }}
+{{- end }}

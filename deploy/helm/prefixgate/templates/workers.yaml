@@ -1,0 +1,35 @@
+{{- define "prefixgate.worker" -}}
+{{- $engine := include (print "prefixgate.engine." .values.engine) .values | fromYaml }}
+{{- $keys := include "prefixgate.keysSecret" .root }}
+command: {{ toJson $engine.command }}
+port: {name: http, containerPort: 8000}
+probes: {{- include "prefixgate.probes" (list .values.startupSeconds "/health") | nindent 2 }}
+shutdown: 120
+env:
+  {{- include "prefixgate.cacheEnv" .root | nindent 2 }}
+  - {{ include "prefixgate.fromSecret" (list $engine.keyVariable $keys "worker-key") }}
+volumes:
+  - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .values.sharedMemory }}}}
+  {{- with .values.cacheClaim }}
+  - {name: cache, persistentVolumeClaim: {claimName: {{ quote . }}}}
+  {{- else }}
+  - {name: cache, emptyDir: {}}
+  {{- end }}
+mounts:
+  - {name: shm, mountPath: /dev/shm}
+  - {name: cache, mountPath: /cache}
+{{- end }}
+
+{{- range $name, $pool := include "prefixgate.pools" . | fromJson }}
+{{- if not $pool.service }}
+{{- $part := dict "root" $ "component" (print "pool-" $name) "values" $pool }}
+{{- $_ := set $part "own" (include "prefixgate.worker" $part | fromYaml) }}
+---
+{{ include "prefixgate.deployment" $part }}
+---
+{{ include "prefixgate.service" $part }}
+  clusterIP: None  # Gateways call the pods themselves.
+---
+{{ include "prefixgate.disruptionBudget" $part }}
+{{- end }}
+{{- end }}
