@@ -59,4 +59,4 @@ def process_of(container, read_secret):
             environ[variable["name"]] = read_secret(source["name"])[source["key"]]
         else:
             environ[variable["name"]] = expand(variable["value"])
-    return [expand(word) for word in container["command"] + (container.get("args") or [])], environ
+    return [expand(word) for word in container["command"] + container.get("args", [])], environ

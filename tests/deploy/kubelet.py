@@ -110,6 +110,7 @@ class Pod:
         volumes = {volume["name"]: volume for volume in self._spec["volumes"]}
         for mount in self._container["volumeMounts"]:
             volume = volumes[mount["name"]]
+            # /var/run is a link to /run.
             folder = self._root / mount["mountPath"].removeprefix("/var").lstrip("/")
             if "secret" in volume:
                 folder.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import os
 import secrets
 import subprocess
 
@@ -18,10 +17,11 @@ class Network:
     """The bridge has a namespace of its own, out of reach of the host's firewall rules."""
 
     def __init__(self, stack):
-        if os.geteuid():
-            unavailable("only root can make network namespaces")
         self._stack, self._numbers = stack, itertools.count(2)
-        self._switch = self._namespace(f"pg{secrets.token_hex(4)}")
+        try:
+            self._switch = self._namespace(f"pg{secrets.token_hex(4)}")
+        except subprocess.CalledProcessError:
+            unavailable("`ip netns add` was refused: run this test as root")
         _ip(f"-n {self._switch} link add switch up type bridge")
         self._plug("", f"{self._switch}h", HOST)
         stack.callback(_ip, f"link delete {self._switch}h")

@@ -28,6 +28,9 @@ spec:
       labels: {{- include "prefixgate.selector" . | nindent 8 }}
       annotations: {{ merge (dict) (.own.annotations | default dict) .values.podAnnotations | toJson }}
     spec:
+      {{- range $key, $_ := pick .values.podSpec "containers" "volumes" }}
+        {{- fail (printf "podSpec.%s would replace the chart's own in %s" $key $.component) }}
+      {{- end }}
       {{- $pod := include "prefixgate.pod" . | fromYaml }}
       {{- mergeOverwrite $pod .values.podSpec | toYaml | nindent 6 }}
 {{- end }}
@@ -56,7 +59,7 @@ containers:
   - name: main
     image: {{ .values.image | quote }}
     command: {{ toJson .own.command }}
-    args: {{ toJson .values.args }}
+    args: {{ .values.args | default list | toJson }}
     ports: [{{ toJson .own.port }}]
     resources: {{ toJson .values.resources }}
     env: {{- include "prefixgate.items" (list .own.env .values.env) | indent 6 }}

@@ -24,6 +24,9 @@
 
 {{- $scaled := dict }}
 {{- range $name, $pool := $pools }}
+  {{- range $key, $_ := pick $pool.labels "pool" "tenant" "model" "worker" "outcome" "reason" "path" "day" "hour" }}
+    {{- fail (printf "pools.%s.labels.%s is a reserved name: choose another" $name $key) }}
+  {{- end }}
   {{- if $pool.service }}
     {{- range $key, $_ := omit (get $.Values.pools $name) "service" "apiKey" "labels" "hourlyCost" "cacheTokens" "eventsPort" "replayPort" }}
       {{- fail (printf "pools.%s.%s has no effect on a Service that exists already" $name $key) }}
