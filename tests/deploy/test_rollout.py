@@ -19,7 +19,9 @@ from tests.deploy.kubelet import PERIOD, ZONE, Kubelet
 from tests.deploy.network import Network, offered_to_pods
 from tests.support import MODEL
 
-TOKENS = 80  # Four seconds of them, so streams outlast the delay before SIGTERM.
+# Eight seconds of them. Idle new workers take all new requests, so the old ones' streams must
+# outlast both minReadySeconds and the delay before SIGTERM.
+TOKENS = 160
 TENANT = {"name": "acme", "keys": ["sk-acme-example"]}
 VALUES = {
     "gateway": {
@@ -92,7 +94,7 @@ class Release:
         async def arrive():
             for number in itertools.count():
                 group.create_task(self._stream(number))
-                await asyncio.sleep(0.25)
+                await asyncio.sleep(0.4)
 
         async with asyncio.TaskGroup() as group:
             arrivals = group.create_task(arrive())
