@@ -91,7 +91,7 @@ batch:                       # the Files and Batches APIs: see docs/batch-api.md
 
 usage:                 # one record a request, with no prompt text: see docs/usage.md
   output: folder       # or stdout, or none
-  folder: ~/.local/state/prefixgate/usage
+  folder: null         # null is prefixgate/usage in $XDG_STATE_HOME, or else in ~/.local/state
   max_bytes: 1073741824  # 1 GiB in the folder; then the oldest files go
   block_hashes: false  # true makes the log a trace for `prefixgate simulate`
 

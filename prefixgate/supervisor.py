@@ -5,12 +5,15 @@ import multiprocessing
 import os
 import signal
 import socket
+import tempfile
 import time
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 from prefixgate.config.watch import POLL_INTERVAL, Watcher
 from prefixgate.local.processes import die_with_parent, ending
 from prefixgate.serving import listen, serve_app
+from router.admin.siblings import Siblings
 from router.app import create_app
 from router.gateway import RELOADABLE
 
@@ -25,16 +28,19 @@ class Supervisor:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._settings = watcher.settings
-        self._gateways: list[BaseProcess] = []
+        self._gateways: dict[int, BaseProcess] = {}
         self._stopping = False
 
     def run(self) -> None:
         for number in SIGNALS:
             signal.signal(number, self._pass_on)
         try:
-            with listen(self._settings.host, self._settings.port) as listener:
+            with (
+                listen(self._settings.host, self._settings.port) as listener,
+                tempfile.TemporaryDirectory(prefix="prefixgate-") as folder,
+            ):
                 while not self._stopping:
-                    self._replenish(listener)
+                    self._replenish(listener, Path(folder))
                     time.sleep(POLL_INTERVAL)
                     self._watcher.poll()  # So that a replacement starts with today's keys.
         finally:
@@ -45,25 +51,27 @@ class Supervisor:
             self._stopping = True
         else:
             self._watcher.ask()
-        for gateway in self._gateways:
+        for gateway in self._gateways.values():
             if gateway.pid and gateway.is_alive():
                 os.kill(gateway.pid, number)
 
-    def _replenish(self, listener: socket.socket) -> None:
+    def _replenish(self, listener: socket.socket, folder: Path) -> None:
         # Held back, a signal can neither miss a new gateway nor find it with our handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        for gateway in list(self._gateways):
+        for number, gateway in list(self._gateways.items()):
             if (status := gateway.exitcode) is not None:
                 log.error("Gateway process %s %s: starting another", gateway.pid, ending(status))
-                self._gateways.remove(gateway)
-        while len(self._gateways) < self._settings.processes and not self._stopping:
+                del self._gateways[number]
+        count = self._settings.processes
+        for number in () if self._stopping else range(count) - self._gateways.keys():
+            siblings = Siblings(folder, number, count)
             fork = multiprocessing.get_context("fork")
-            gateway = fork.Process(target=self._serve, args=(listener, os.getpid()))
+            gateway = fork.Process(target=self._serve, args=(listener, siblings, os.getpid()))
             gateway.start()
-            self._gateways.append(gateway)
+            self._gateways[number] = gateway
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
-    def _serve(self, listener: socket.socket, parent: int) -> None:
+    def _serve(self, listener: socket.socket, siblings: Siblings, parent: int) -> None:
         """The life of one gateway, in its own process."""
         die_with_parent(parent)
         os.setsid()  # Or it would get each Ctrl-C twice, and the second cuts streams short.
@@ -73,14 +81,14 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         reloaded = {name: getattr(self._watcher.settings, name) for name in RELOADABLE}
         settings = self._settings.model_copy(update=reloaded)
-        app = create_app(settings, self._watcher.reloads())
+        app = create_app(settings, self._watcher.reloads(), siblings)
         serve_app(app, settings.host, settings.port, settings.timeouts.shutdown, listener)
 
     def _stop(self) -> None:
         deadline = time.monotonic() + self._settings.timeouts.shutdown + GRACE
-        for gateway in self._gateways:
+        for gateway in self._gateways.values():
             gateway.terminate()
-        for gateway in self._gateways:
+        for gateway in self._gateways.values():
             gateway.join(max(deadline - time.monotonic(), 0))
             gateway.kill()
             gateway.join()

@@ -1,7 +1,8 @@
 """The gateway's HTTP routes."""
 
 from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -10,6 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from router.admin.routes import admin_routes
+from router.admin.scrape import own_metrics
+from router.admin.siblings import Siblings
 from router.batch.api.service import BATCH_PATHS, batch_api
 from router.gateway import Gateway, running
 from router.protocol.errors import ApiError, unknown_model
@@ -23,12 +26,14 @@ class App:
 
     gateway: Gateway
 
-    def __init__(self, settings: Settings, reloads: AsyncIterable[Settings] | None) -> None:
-        self._settings, self._reloads = settings, reloads
+    def __init__(
+        self, settings: Settings, reloads: AsyncIterable[Settings] | None, siblings: Siblings | None
+    ) -> None:
+        self._settings, self._reloads, self._siblings = settings, reloads, siblings
         self._api = api = FastAPI(lifespan=self._lifespan, openapi_url=None)
         api.get("/health")(self._health)
         api.get("/ready")(self._ready)
-        api.include_router(admin_routes(lambda: self.gateway))
+        api.include_router(admin_routes(lambda: self.gateway, siblings))
         api.get("/v1/models")(self._models)
         api.get("/v1/models/{name:path}")(self._model)
         api.exception_handler(ApiError)(_render_error)
@@ -47,6 +52,9 @@ class App:
         async with (
             running(self._settings, self._reloads) as self.gateway,
             batch_api(self.gateway) as self._batches,
+            self._siblings.answering(partial(own_metrics, self.gateway))
+            if self._siblings
+            else nullcontext(),
         ):
             yield
 
@@ -83,6 +91,10 @@ async def _render_no_route(request: Request, error: HTTPException) -> Response:
     return await _render_error(request, ApiError(status, message))
 
 
-def create_app(settings: Settings, reloads: AsyncIterable[Settings] | None = None) -> App:
+def create_app(
+    settings: Settings,
+    reloads: AsyncIterable[Settings] | None = None,
+    siblings: Siblings | None = None,
+) -> App:
     """`reloads` yields the settings again whenever they change."""
-    return App(settings, reloads)
+    return App(settings, reloads, siblings)

@@ -10,6 +10,8 @@ from random import Random
 import aiohttp
 from pydantic import ValidationError
 
+from router.accounting.accounts import Accounts
+from router.accounting.activity import Activity
 from router.fleet.discovery.dns import DnsSource
 from router.fleet.discovery.source import Source
 from router.fleet.fleet import Fleet
@@ -24,7 +26,6 @@ from router.index.tree import PrefixTree
 from router.policies import find_policy
 from router.policies.base import Context
 from router.proxy.intake import Intake
-from router.proxy.metrics import Metrics
 from router.proxy.pipeline import Pipeline
 from router.proxy.relay import Relay, open_session
 from router.scheduling.scheduler import TICK, Scheduler
@@ -50,14 +51,15 @@ class Gateway:
         self.fleet = Fleet(settings, self.scheduler, session)
         self.roster = Roster(self.fleet)
         self.pins = Pins(settings, self.fleet, self.tree, session)
+        self.gossip = Gossip(self.scheduler, self.tenants, self.roster)
         self.sync: Sync | None = None
         if isinstance(self.tree, SharedTree):
-            gossip = Gossip(self.scheduler, self.tenants, self.roster)
-            self.sync = Sync(settings.redis, self.tree, gossip)
-        self.metrics = Metrics(self.fleet, self.scheduler)
+            self.sync = Sync(settings.redis, self.tree, self.gossip)
+        self.activity = Activity(self.gossip.held, self.sync.store if self.sync else None)
+        self.accounts = Accounts(settings, self.scheduler, self.activity)
         intake = Intake(self.fleet, self.tenants, settings)
         relay = Relay(session, self.scheduler, settings.timeouts)
-        self.pipeline = Pipeline(intake, self.fleet, self.scheduler, relay, self.metrics, settings)
+        self.pipeline = Pipeline(intake, self.fleet, self.scheduler, relay, self.accounts, settings)
         self.sources = _sources(settings.discovery, self.roster)
 
     def reload(self, settings: Settings) -> None:
@@ -90,8 +92,9 @@ class Gateway:
     async def run(self, reloads: AsyncIterable[Settings] | None) -> None:
         followers = Followers(self.fleet, self.tree, self.fleet.readers.hasher, self._keeps_tree)
         async with asyncio.TaskGroup() as group:
-            for chore in (self._tick(), self._forget_idle(), followers.run(), self.pins.run()):
-                group.create_task(chore)
+            for chore in (self._tick, self._forget_idle, followers.run, self.pins.run):
+                group.create_task(chore())
+            group.create_task(self.activity.run())
             for source in self.sources:
                 group.create_task(source.run())
             if self.sync:
@@ -105,9 +108,11 @@ class Gateway:
         await self.fleet.close()
         if self.sync:
             await self.sync.close()
+        await asyncio.to_thread(self.accounts.close)
 
     def _keeps_tree(self) -> bool:
-        return self.sync is None or self.sync.is_keeper
+        """A gateway that has never reached Redis is on its own, too."""
+        return self.sync is None or self.sync.is_keeper or not self.sync.has_connected
 
     async def _tick(self) -> None:
         while True:
@@ -119,6 +124,8 @@ class Gateway:
             await asyncio.sleep(min(self.settings.tree.max_idle, 10))
             self.scheduler.forget_idle(self.settings.tree.max_idle)
             self.roster.forget_spent()
+            names = self.scheduler.ledger.targets.keys() | self.fleet.pools.by_model.keys()
+            self.accounts.metrics.forget_all_but(names, time.monotonic())
 
 
 def _sources(settings: Discovery, roster: Roster) -> list[Source]:

@@ -1,6 +1,9 @@
 """The gateway's settings. `config.yaml` shows each with its default."""
 
+import os
 from collections import Counter
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
@@ -100,13 +103,28 @@ class BatchSettings(Section):
 
 class UsageSettings(Section):
     output: Literal["folder", "stdout", "none"] = "folder"
-    folder: str = "~/.local/state/prefixgate/usage"
+    folder: str | None = None
     max_bytes: int = Field(default=2**30, ge=2**16)
     block_hashes: bool = False
+
+    @property
+    def path(self) -> Path:
+        state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+        return Path(os.path.expanduser(self.folder or f"{state}/prefixgate/usage"))
 
 
 class TracingSettings(Section):
     endpoint: BaseUrl | None = None
+
+    @field_validator("endpoint")
+    @classmethod
+    def _installed(cls, endpoint: str | None) -> str | None:
+        try:
+            if endpoint:
+                version("opentelemetry-exporter-otlp-proto-http")
+        except PackageNotFoundError:
+            raise ValueError("needs prefixgate's `otel` extra, which is not installed") from None
+        return endpoint
 
 
 class Settings(Section):

@@ -1,6 +1,13 @@
 import os
 
+import pytest
+
 # Triton reads this as it is imported, which torch may do in any test.
 os.environ["TRITON_INTERPRET"] = "1"
 # Tests run several models in one process, and OpenMP threads that spin would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def usage_log_away_from_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))

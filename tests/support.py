@@ -7,14 +7,15 @@ import subprocess
 import time
 
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from prefixgate.serving import available_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return available_port("127.0.0.1")
 
 
 class _Server(uvicorn.Server):
@@ -77,3 +78,17 @@ class RedisServer:
     def stop(self):
         self.process.kill()
         self.process.wait()
+
+
+def samples(exposition):
+    return [
+        each for family in text_string_to_metric_families(exposition) for each in family.samples
+    ]
+
+
+def metric(found, name, **labels):
+    """The sum of the series that have these labels. There must be one."""
+    named = [each for each in found if each.name == f"prefixgate_{name}"]
+    values = [each.value for each in named if labels.items() <= each.labels.items()]
+    assert values, (name, labels)
+    return sum(values)

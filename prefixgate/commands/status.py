@@ -7,9 +7,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefixgate.errors import UserError, summary
+from prefixgate.tables import printable, table
 
 KEY_VARIABLE = "PREFIXGATE_ADMIN_KEY"
-HEADINGS = ("WORKER", "ENGINE", "STATE", "MODE", "REQUESTS", "PREFILL", "CACHED", "MODELS")
+HEADINGS = (
+    "WORKER",
+    "ENGINE",
+    "STATE",
+    "MODE",
+    "REQUESTS",
+    "PREFILL",
+    "CACHED",
+    "MODELS",
+    "LABELS",
+)
 FIGURES = {"REQUESTS", "PREFILL", "CACHED"}
 
 
@@ -50,10 +61,11 @@ def _fetch(url: str) -> Any:
 def render(status: dict[str, Any]) -> str:
     workers = status["workers"]
     rows = [row for worker in workers for row in _rows(worker)]
+    remarks = status["problems"] + [remark for worker in workers for remark in _remarks(worker)]
     parts = [
         f"Policy: {status['policy']}   Redis: {status['redis']}   Held: {status['held']}",
-        _table([HEADINGS, *rows]) if rows else "There are no workers.",
-        "\n".join(remark for worker in workers for remark in _remarks(worker)),
+        table(HEADINGS, rows, FIGURES) if rows else "There are no workers.",
+        "\n".join(map(printable, remarks)),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -61,25 +73,17 @@ def render(status: dict[str, Any]) -> str:
 def _rows(worker: dict[str, Any]) -> Iterator[tuple[str, ...]]:
     """One for each data-parallel rank."""
     engine, models = worker["engine"] or "-", ", ".join(worker["models"]) or "-"
+    labels = ",".join(f"{name}={value}" for name, value in worker["labels"].items()) or "-"
     state = {None: "up", "draining": "draining"}.get(worker["problem"], "down")
     for rank in worker["ranks"]:
         mode = f"{rank['view']}, {worker['matching']}"
         load = f"{rank['requests']:,}", f"{rank['prefill_tokens']:,}"
         cached = f"{rank['held_tokens']:,} / {rank['cache_tokens']:,}"
-        yield rank["name"], engine, state, mode, *load, cached, models
+        yield rank["name"], engine, state, mode, *load, cached, models, labels
     if not worker["ranks"]:
-        yield worker["name"], engine, state, "-", "-", "-", "-", models
+        yield worker["name"], engine, state, "-", "-", "-", "-", models, labels
 
 
 def _remarks(worker: dict[str, Any]) -> list[str]:
     remarks = [worker["problem"], *(f"lacks {flag}" for flag in worker["lacks"]), *worker["notes"]]
     return [f"{worker['name']}: {remark}" for remark in remarks if remark]
-
-
-def _table(rows: list[tuple[str, ...]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    line = "  ".join(
-        f"{{:{'>' if heading in FIGURES else '<'}{width}}}"
-        for heading, width in zip(HEADINGS, widths, strict=True)
-    )
-    return "\n".join(line.format(*row).rstrip() for row in rows)

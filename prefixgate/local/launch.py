@@ -49,7 +49,7 @@ def run(
         else:
             worker_urls = launcher.start_workers(workers)
         url = launcher.start_gateway(settings, file, worker_urls, redis_url)
-        say(_invitation(url, workers[0].model, needs_key=bool(settings.all_tenants)))
+        say(_invitation(url, workers[0].model, settings))
         group.wait_until(lambda: False)
     say("Stopped.")
 
@@ -143,8 +143,8 @@ def _accepts(port: int) -> bool:
         return probe.connect_ex((LOOPBACK, port)) == 0
 
 
-def _invitation(url: str, model: str, needs_key: bool) -> str:
-    key = '    -H "authorization: Bearer $API_KEY" \\\n' if needs_key else ""
+def _invitation(url: str, model: str, settings: Settings) -> str:
+    key = '    -H "authorization: Bearer $API_KEY" \\\n' if settings.all_tenants else ""
     messages = [{"role": "user", "content": SAMPLE_QUESTION}]
     body = json.dumps({"model": model, "messages": messages, "temperature": 0, "max_tokens": 32})
     return (
@@ -153,4 +153,11 @@ def _invitation(url: str, model: str, needs_key: bool) -> str:
         "    -H 'content-type: application/json' \\\n"
         f"{key}    -d {shlex.quote(body)}\n\n"
         "Send it twice: usage.prefix_cached_tokens counts the prompt tokens served from cache.\n"
+        f"Watch it live at {url}/admin/live{_page_key(settings)}\n"
     )
+
+
+def _page_key(settings: Settings) -> str:
+    if settings.admin_key:
+        return " (it asks for the admin key)"
+    return " (once you have set admin_key)" if settings.all_tenants else ""

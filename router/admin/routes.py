@@ -3,10 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from fastapi import APIRouter, Depends, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi.responses import HTMLResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 
+from router.admin.live.page import page
+from router.admin.live.view import LiveView
+from router.admin.scrape import scrape
+from router.admin.siblings import Siblings
 from router.admin.status import status
 from router.fleet.settings import WorkerSettings
 from router.gateway import Gateway
@@ -19,21 +25,34 @@ LARGEST_BODY = 4096
 ORDER_FIELDS = ("url", "name", "labels", "hourly_cost")
 
 
-def admin_routes(gateway: Callable[[], Gateway]) -> APIRouter:
+def admin_routes(gateway: Callable[[], Gateway], siblings: Siblings | None) -> APIRouter:
     async def authorize(request: Request) -> None:
         changes = request.method != "GET"
         gateway().tenants.authorize_admin(presented_key(request.scope), changes)
 
-    routes = APIRouter(dependencies=[Depends(authorize)])
+    unguarded, routes, view = APIRouter(), APIRouter(dependencies=[Depends(authorize)]), LiveView()
+
+    @unguarded.get("/admin/live")
+    async def live(request: Request) -> Response:
+        """A browser cannot send the key unasked, so the refusal is the page, which asks for it."""
+        html, headers = page()
+        try:
+            await authorize(request)
+        except ApiError as refusal:
+            return HTMLResponse(html, refusal.status, headers)
+        return HTMLResponse(html, headers=headers)
+
+    @routes.get("/admin/activity")
+    async def activity() -> Response:
+        return _json(await view.read(gateway()))
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        text = generate_latest(gateway().metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return Response(await scrape(gateway(), siblings), media_type=CONTENT_TYPE_LATEST)
 
     @routes.get("/admin/status")
-    async def show() -> dict[str, Any]:
-        return status(gateway())
+    async def show() -> Response:
+        return _json(status(gateway()))
 
     @routes.get("/admin/workers")
     async def orders() -> dict[str, Any]:
@@ -50,7 +69,14 @@ def admin_routes(gateway: Callable[[], Gateway]) -> APIRouter:
         gateway().roster.drain(name)
         return {"name": name}
 
-    return routes
+    unguarded.include_router(routes)
+    return unguarded
+
+
+def _json(content: object) -> Response:
+    """FastAPI's own encoding would hold up requests for tens of milliseconds in a large fleet."""
+    headers = {"Cache-Control": "no-store"}
+    return Response(msgspec.json.encode(content), headers=headers, media_type="application/json")
 
 
 def _worker(fields: dict[str, Any]) -> WorkerSettings:

@@ -12,9 +12,17 @@ def status(gateway: Gateway) -> dict[str, Any]:
     return {
         "policy": gateway.settings.policy,
         "redis": "off" if sync is None else "connected" if sync.connected else "unavailable",
-        "held": len(gateway.scheduler.held),
+        "gateways": 1 + len(gateway.gossip.held_elsewhere),
+        "held": gateway.gossip.held(),
+        "problems": _problems(gateway),
         "workers": [_worker(gateway, worker) for worker in gateway.fleet.workers.values()],
     }
+
+
+def _problems(gateway: Gateway) -> list[str]:
+    parts = {f"Cannot list {source.name}": source.problem for source in gateway.sources}
+    parts["Cannot write the usage log"] = gateway.accounts.log.problem
+    return [f"{part}: {problem}" for part, problem in parts.items() if problem]
 
 
 def _worker(gateway: Gateway, worker: Worker) -> dict[str, Any]:
@@ -23,6 +31,7 @@ def _worker(gateway: Gateway, worker: Worker) -> dict[str, Any]:
     return {
         "name": worker.name,
         "url": worker.settings.url,
+        "labels": worker.settings.labels,
         "engine": engine.name if engine else None,
         "models": [model.name for model in models],
         "problem": worker.problem,

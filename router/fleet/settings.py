@@ -5,10 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
+from router.accounting.record import COLUMNS
 from router.sections import BaseUrl, Section
 
-RECORD_COLUMNS = ("tenant", "model", "worker", "outcome", "reason", "path", "day", "hour")
-"""What statistics can be grouped by besides labels, so no label may be named like one."""
 KUBERNETES_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
 
 
@@ -16,7 +15,7 @@ def _checked(labels: dict[str, str]) -> dict[str, str]:
     for name, value in labels.items():
         if not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name):
             raise ValueError(f"{name[:70]!r} must be lower-case letters, digits and underscores")
-        if name in RECORD_COLUMNS:
+        if name in COLUMNS:
             raise ValueError(f"{name!r} is a column of the statistics: choose another name")
         if not (0 < len(value) <= 128 and value.isprintable()):
             raise ValueError(f"{name} must be 1 to 128 printable characters")

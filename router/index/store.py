@@ -1,15 +1,18 @@
 """The keys that gateways share in Redis, and the round trips that read and write them."""
 
+import time
 from importlib.resources import files
 from itertools import chain
 from typing import NamedTuple
 
-from redis.exceptions import OutOfMemoryError
+import msgspec
+from redis.exceptions import OutOfMemoryError, RedisClusterException, RedisError
 
 from router.index.connect import connect
 from router.settings import RedisSettings
 
 FORMAT_VERSION = 1
+REDIS_ERRORS = (RedisError, RedisClusterException, OSError, msgspec.DecodeError)
 
 
 class News(NamedTuple):
@@ -29,8 +32,8 @@ class RedisStore:
         self._lease_ms = round(settings.lease * 1000)
         # The braces put every key in one cluster slot, as scripts require.
         prefix = f"prefixgate:v{FORMAT_VERSION}:{{{settings.namespace}}}"
-        self._state, self._feed, self._loads, self._tree = (
-            f"{prefix}:{key}" for key in ("state", "feed", "loads", "tree")
+        self._state, self._feed, self._loads, self._tree, self._pulses = (
+            f"{prefix}:{key}" for key in ("state", "feed", "loads", "tree", "pulses")
         )
         self._exchange, self._save = (
             self._redis.register_script(files("router.index").joinpath(name).read_text())
@@ -63,6 +66,16 @@ class RedisStore:
     async def scan(self, cursor: int) -> tuple[int, dict[bytes, bytes]]:
         cursor, fields = await self._redis.hscan(self._tree, cursor, count=1000)
         return cursor, fields
+
+    async def post_pulse(self, pulse: bytes, keep_seconds: int) -> None:
+        oldest = round((time.time() - keep_seconds) * 1000)
+        await self._redis.xadd(self._pulses, {"pulse": pulse}, minid=oldest, approximate=False)
+        await self._redis.expire(self._pulses, keep_seconds)
+
+    async def pulses_after(self, position: bytes) -> list[tuple[bytes, bytes]]:
+        """The next few, each after its position."""
+        entries = await self._redis.xrange(self._pulses, b"(" + position, count=50)
+        return [(position, fields[b"pulse"]) for position, fields in entries]
 
     async def close(self) -> None:
         await self._redis.aclose()

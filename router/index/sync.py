@@ -14,11 +14,10 @@ from itertools import islice
 from typing import Protocol, TypeVar
 
 import msgspec
-from redis.exceptions import RedisClusterException, RedisError
 
 from router.index import snapshot
 from router.index.shared import AnyChange, SharedTree
-from router.index.store import News, RedisStore
+from router.index.store import REDIS_ERRORS, News, RedisStore
 from router.settings import RedisSettings
 
 log = logging.getLogger(__name__)
@@ -45,7 +44,7 @@ class Sync:
         self._settings = settings
         self._tree = tree
         self._reporter = reporter
-        self._store = RedisStore(settings)
+        self.store = RedisStore(settings)
         self.connected: bool | None = None
         self.is_keeper = False
         """It stays as it was while Redis is away, so the keeper goes on following events."""
@@ -57,6 +56,10 @@ class Sync:
         self._must_load = True
         self._save_due = 0.0
         self._saved_positions = deque([0], maxlen=SAVES_OF_FEED_KEPT)
+
+    @property
+    def has_connected(self) -> bool:
+        return self._epoch is not None
 
     async def run(self) -> None:
         task = asyncio.current_task()
@@ -80,7 +83,7 @@ class Sync:
                 self._must_load = False
             self.is_keeper = bool(news.is_keeper)
             await self._keep()
-        except (RedisError, RedisClusterException, OSError, msgspec.DecodeError) as error:
+        except REDIS_ERRORS as error:
             self._lose(error)
         else:
             if not self.connected:
@@ -91,17 +94,17 @@ class Sync:
         if self.connected:
             self._save_due = 0.0
             await self.step()
-        await self._store.close()
+        await self.store.close()
 
     async def _patiently(self, call: Awaitable[T]) -> T:
         async with asyncio.timeout(self._settings.timeout):
             return await call
 
     async def _load(self) -> None:
-        epoch, position = await self._patiently(self._store.position())
-        cursor, fields = await self._patiently(self._store.scan(0))
+        epoch, position = await self._patiently(self.store.position())
+        cursor, fields = await self._patiently(self.store.scan(0))
         while cursor:
-            cursor, more = await self._patiently(self._store.scan(cursor))
+            cursor, more = await self._patiently(self.store.scan(cursor))
             fields |= more
         for done, _ in enumerate(snapshot.restore(self._tree, fields, _clock_offset())):
             if done % NODES_AT_ONCE == 0:
@@ -115,7 +118,7 @@ class Sync:
         outbox, self._tree.outbox = self._tree.outbox, []
         changes = msgspec.msgpack.encode(outbox) if outbox else b""
         load = self._reporter.tell()
-        news = await self._patiently(self._store.exchange(self._name, changes, load, self._cursor))
+        news = await self._patiently(self.store.exchange(self._name, changes, load, self._cursor))
         now = time.monotonic()
         if news.epoch != self._epoch or news.first <= self._cursor:
             # Redis lost its data or went back in time. The copies remain, and the keeper's
@@ -155,7 +158,7 @@ class Sync:
             self._saved_positions.append(self._cursor)
             self._save_due = time.monotonic() + SAVE_INTERVAL
         oldest, newest = self._saved_positions[0], self._saved_positions[-1]
-        await self._patiently(self._store.save(self._name, fields, newest, oldest, afresh))
+        await self._patiently(self.store.save(self._name, fields, newest, oldest, afresh))
 
     def _lose(self, error: Exception) -> None:
         if self.connected is not False:

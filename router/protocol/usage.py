@@ -4,9 +4,12 @@ from typing import Any
 
 from router.protocol.request import Fields
 
+LARGEST_COUNT = 2**40
+"""Counts are added up and sent on in 64 bits, so one absurd count must not get in."""
+
 
 def whole_number(value: Any) -> int | None:
-    return value if type(value) is int and value >= 0 else None
+    return value if type(value) is int and 0 <= value < LARGEST_COUNT else None
 
 
 def reported_cached(usage: Fields) -> int | None:

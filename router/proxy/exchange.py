@@ -8,6 +8,7 @@ from typing import NamedTuple
 from starlette.types import Send
 
 from router.fleet.engines.base import Engine
+from router.fleet.worker import Route
 from router.protocol.apis import APIS
 from router.protocol.apis.base import Api
 from router.protocol.asgi import Header
@@ -35,7 +36,10 @@ class Exchange:
     arrived: float
     trace_headers: dict[str, str] = field(default_factory=dict)
     priority: bytes = b"0"
+    caller: str | None = None
+    """The name of the tenant whose key it bears."""
     tenant: Tenant | None = None
+    """Set once that tenant's limits have admitted it."""
     body: bytes = b""
     changes: Fields = field(default_factory=dict)
     """To the body, on its way to the worker."""
@@ -50,16 +54,21 @@ class Exchange:
     wants_usage: bool = False
     choices: int = 1
     job: Job | None = None
+    attempts: int = 0
     placement: Placement | None = None
-    """The latest attempt's."""
+    route: Route | None = None
+    """These two are the latest attempt's."""
     decided: asyncio.Event | None = None
     counts: Counts | None = None
+    told_first_token: float | None = None
+    """When an unstreamed answer began, where the worker's own times tell."""
     streamed_events: int = 0
     responding: bool = False
     """Bytes have gone to the client, so there can be no retry."""
     writing: bool = False
     """A wait now is for the client to read, not for the worker."""
     outcome: str = "ok"
+    error: str | None = None
     offline: Offline | None = None
 
     @property
@@ -70,12 +79,19 @@ class Exchange:
         if self.decided:
             self.decided.set()
 
-    def begin(self, job: Job, placement: Placement) -> None:
+    def begin(self, job: Job, placement: Placement, route: Route) -> None:
         assert self.tenant is not None
         if self.placement is None:
             self.tenant.spend(job.prompt.tokens, placement.started)
         self.tenant.spending.work += placement.work
-        self.placement = placement
+        self.placement, self.route = placement, route
+        self.attempts += 1
+
+    def fail(self, status: int, code: str | None = None) -> None:
+        self.outcome, self.error = (
+            "error" if status >= 500 else "rejected",
+            code or f"http_{status}",
+        )
 
     def settle(self) -> None:
         """Close the tenant's account of this request, and let go of what refers back to it."""
@@ -122,6 +138,10 @@ class Exchange:
         add_cached(usage, placement.predicted / max(prompt.tokens, 1))
         if isinstance(waited := usage.get("queue_time"), int | float):
             usage["queue_time"] = round(waited + placement.started - self.job.arrived, 6)
+            if isinstance(prefill := usage.get("prefill_time"), int | float):
+                self.told_first_token = min(
+                    placement.started + max(waited + prefill, 0), time.monotonic()
+                )
         if placement.first_token is not None:
             usage.setdefault("decoding_time", round(time.monotonic() - placement.first_token, 6))
         return usage

@@ -49,6 +49,7 @@ class Intake:
 
     def admit(self, exchange: Exchange, key: bytes) -> None:
         tenant = self._tenants.authenticate(key)
+        exchange.caller = tenant.name
         tenant.admit(exchange.arrived)
         exchange.tenant = tenant
 

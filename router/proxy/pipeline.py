@@ -7,6 +7,7 @@ from itertools import count
 
 from starlette.types import Receive, Scope, Send
 
+from router.accounting.accounts import Accounts
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Route, Worker
 from router.protocol.asgi import ClientLeft, read_body, respond_error, while_connected
@@ -14,7 +15,6 @@ from router.protocol.errors import ApiError
 from router.protocol.keys import presented_key
 from router.proxy.exchange import Exchange
 from router.proxy.intake import Intake
-from router.proxy.metrics import Metrics
 from router.proxy.relay import (
     BUSY,
     Dropped,
@@ -40,16 +40,18 @@ class Pipeline:
         fleet: Fleet,
         scheduler: Scheduler,
         relay: Relay,
-        metrics: Metrics,
+        accounts: Accounts,
         settings: Settings,
     ) -> None:
         self._intake = intake
         self._fleet = fleet
         self._scheduler = scheduler
         self._relay = relay
-        self._metrics = metrics
+        self._accounts = accounts
         self._limits = settings.limits
         self._body_timeout = settings.timeouts.body
+        self.open: dict[Job, Exchange] = {}
+        """The requests that are held or running."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = self._intake.open(scope, send)
@@ -85,6 +87,7 @@ class Pipeline:
 
     @contextmanager
     def _accounting(self, exchange: Exchange) -> Iterator[None]:
+        self._accounts.open(exchange)
         try:
             yield
         except asyncio.CancelledError:
@@ -93,11 +96,16 @@ class Pipeline:
         except ClientLeft:
             exchange.outcome = "cancelled"
         except ApiError as error:
-            exchange.outcome = "error" if error.status >= 500 else "rejected"
+            exchange.fail(error.status, error.code)
+            raise
+        except Exception:
+            exchange.fail(500)
             raise
         finally:
+            if exchange.job:
+                del self.open[exchange.job]
             exchange.settle()
-            self._metrics.record(exchange)
+            self._accounts.settle(exchange)
 
     async def _receive(self, scope: Scope, receive: Receive) -> bytes:
         try:
@@ -109,6 +117,7 @@ class Pipeline:
 
     async def _serve(self, exchange: Exchange) -> None:
         job = exchange.job = await self._intake.read(exchange)
+        self.open[job] = exchange
         if exchange.offline:
             job.priority, job.home = BACKGROUND, exchange.offline.home
         suspects: Suspects = []
@@ -124,7 +133,6 @@ class Pipeline:
                 if exchange.responding or attempt == attempts or not untried:
                     await _give_up(exchange, failure)
                     return
-                self._metrics.retries.inc()
             else:
                 # Only now is it clear that the request itself was not at fault.
                 for worker, cause in suspects if exchange.outcome == "ok" else ():
@@ -142,8 +150,9 @@ class Pipeline:
         if job.refusal:
             raise job.refusal
         assert job.placement is not None
-        exchange.begin(job, job.placement)
-        return self._fleet.routes[job.placement.target]
+        route = self._fleet.routes[job.placement.target]
+        exchange.begin(job, job.placement, route)
+        return route
 
     def _blame(
         self, job: Job, worker: Worker, failure: WorkerFailed, attempt: int, suspects: Suspects
@@ -164,5 +173,5 @@ class Pipeline:
 async def _give_up(exchange: Exchange, failure: WorkerFailed) -> None:
     if failure.reply is None:
         raise failure.as_error()
-    exchange.outcome = "error"
+    exchange.outcome, exchange.error = "error", f"http_{failure.status}"
     await send_reply(exchange, failure.reply)

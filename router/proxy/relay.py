@@ -1,6 +1,7 @@
 """One attempt: sends a request to a worker and passes its answer to the client."""
 
 import asyncio
+import socket
 from dataclasses import dataclass
 
 import aiohttp
@@ -22,6 +23,8 @@ from router.tenants.isolation import conceal
 
 LONGEST_EVENT = 64 * 2**20
 BUSY = (429, 503)
+SILENT_HOST = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+"""A machine that dies closes no connection. With these, the kernel notices within 30 s."""
 Stream = CompletionStream | AgentStream
 
 
@@ -71,11 +74,22 @@ _decode_answer = msgspec.json.Decoder(_Answer).decode
 def open_session(timeouts: Timeouts) -> aiohttp.ClientSession:
     # Engines close idle connections after five seconds, so ours must go sooner.
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=4, socket_factory=_watched_socket
+        ),
         timeout=aiohttp.ClientTimeout(sock_connect=timeouts.connect),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
     )
+
+
+def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in SILENT_HOST.items():
+        if hasattr(socket, name):  # Only Linux has them all.
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection
 
 
 class Relay:
@@ -132,7 +146,7 @@ class Relay:
             except (ValueError, RecursionError) as error:
                 raise WorkerFailed("its answer was not a JSON object") from error
         else:
-            exchange.outcome = "rejected"
+            exchange.fail(reply.status)
         await send_reply(exchange, reply)
 
     async def _stream(
@@ -169,7 +183,7 @@ class Relay:
                 raise WorkerFailed("its stream ended early")
             events = _concealed_events(exchange, stream.close())
         if stream.failed:
-            exchange.outcome = "error"
+            exchange.fail(502, "worker_failed")
         exchange.writing = True
         await send({"type": "http.response.body", "body": events})
 

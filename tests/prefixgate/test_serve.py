@@ -1,6 +1,7 @@
 """Real gateway processes, signalled and killed."""
 
 import asyncio
+import json
 import os
 import signal
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import httpx
 from tests.mocks import DONE, MockWorker, chat
 from tests.prefixgate.servers import finished, ready
 from tests.prefixgate.test_up import children, linux_only, running
-from tests.support import eventually
+from tests.support import eventually, metric, samples
 
 
 def streams(gateway, number):
@@ -165,3 +166,39 @@ async def test_killing_a_worker_a_gateway_and_redis_fails_only_their_own_streams
     for gateway in gateways:
         await eventually(lambda gateway=gateway: gateway.has_load(0))
         await eventually(lambda gateway=gateway: gateway.log.count("Redis is connected") >= 2)
+
+
+@linux_only
+async def test_each_scrape_covers_every_process_and_stdout_holds_whole_records(servers, redis):
+    async def scrape():
+        return samples((await front.http.get(f"{front.url}/metrics")).text)
+
+    async def processes():
+        return {each.labels.get("process") for each in await scrape()} == {None, "0", "1", "2"}
+
+    usage = {"PREFIXGATE_USAGE__OUTPUT": "stdout", "PREFIXGATE_USAGE__BLOCK_HASHES": "true"}
+    async with MockWorker(model=None) as worker:
+        front = servers.gateway([worker], "--processes=3", f"--redis={redis.url}", **usage)
+        await eventually(lambda: front.log.count("Listening") == 3, 60)
+        assert all(map(finished, await streams(front, 60)))
+        for _ in range(10):
+            found = await scrape()
+            assert metric(found, "requests_total", outcome="ok") == 60
+            assert metric(found, "time_to_first_token_seconds_count") == 60
+            assert metric(found, "worker_up") == 1
+        await eventually(lambda: front.log.count('"format":1') == 60)
+        lines = [line for line in front.log.splitlines() if '"format"' in line]
+        assert len({json.loads(line)["id"] for line in lines}) == 60
+
+        def counts():
+            return {
+                s.labels["process"]: s.value for s in found if s.name.endswith("_requests_total")
+            }
+
+        before = counts()
+        os.kill(int(children(front.process)[0]), signal.SIGKILL)
+        await eventually(lambda: front.log.count("Listening") == 4, 60)
+        await eventually(processes)
+        found = await scrape()
+        before.pop("0", None)
+        assert counts() == before  # The others' series are as they were.

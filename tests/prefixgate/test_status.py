@@ -26,14 +26,22 @@ def test_the_table_shows_ranks_faults_and_missing_flags():
     rank = {"name": "a#0", "view": "exact", "requests": 3, "prefill_tokens": 1200}
     rank |= {"held_tokens": 16, "cache_tokens": 4000}
     up = {"name": "a", "engine": "vllm", "models": ["m"], "problem": None, "matching": "tokens"}
-    up |= {"lacks": ["--flag"], "notes": [], "ranks": [rank]}
-    down = up | {"name": "b", "engine": None, "problem": "refused", "lacks": [], "ranks": []}
-    status = {"policy": "prefix", "redis": "off", "held": 0, "workers": [up, down]}
+    up |= {"lacks": ["--flag"], "notes": [], "ranks": [rank], "labels": {"gpu": "h100"}}
+    down = up | {"name": "b", "engine": None, "lacks": [], "ranks": []}
+    down["labels"], down["problem"] = {}, "refused\x1b[2J"
+    status = {
+        "problems": ["Cannot list"],
+        "policy": "prefix",
+        "redis": "off",
+        "held": 0,
+        "workers": [up, down],
+    }
     assert render(status).splitlines()[2:] == [
-        "WORKER  ENGINE  STATE  MODE           REQUESTS  PREFILL      CACHED  MODELS",
-        "a#0     vllm    up     exact, tokens         3    1,200  16 / 4,000  m",
-        "b       -       down   -                     -        -           -  m",
+        "WORKER  ENGINE  STATE  MODE           REQUESTS  PREFILL      CACHED  MODELS  LABELS",
+        "a#0     vllm    up     exact, tokens         3    1,200  16 / 4,000  m       gpu=h100",
+        "b       -       down   -                     -        -           -  m       -",
         "",
+        "Cannot list",
         "a: lacks --flag",
-        "b: refused",
+        "b: refused\\x1b[2J",
     ]

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import os
 
-from lightkube import AsyncClient
+from lightkube import AsyncClient, KubeConfig
 from lightkube.core.client import LabelSelector
 from lightkube.resources.discovery_v1 import EndpointSlice
 
@@ -30,7 +31,7 @@ class ServiceSource(Source):
         self._version = ""
 
     async def list_all(self) -> None:
-        self._client = self._client or await asyncio.to_thread(AsyncClient)
+        self._client = self._client or await asyncio.to_thread(_connect)
         listing = self._client.list(
             EndpointSlice, namespace=self._settings.namespace, labels=self._selector()
         )
@@ -69,6 +70,12 @@ class ServiceSource(Source):
 
     def _publish(self) -> None:
         self.roster.set_source(self.name, *read_slices(self._settings, self._slices.values()))
+
+
+def _connect() -> AsyncClient:
+    """As for kubectl, KUBECONFIG wins over a pod's service account."""
+    file = os.environ.get("KUBECONFIG")
+    return AsyncClient(KubeConfig.from_file(file) if file else None)
 
 
 def _name(part: EndpointSlice) -> str | None:

@@ -9,7 +9,7 @@ from router.policies.prefix.pressure import Pressure
 from router.policies.prefix.queue import Queue
 from router.policies.prefix.retries import Retries
 from router.policies.prefix.room import Waiter
-from router.scheduling.job import Counts, Job, Placement
+from router.scheduling.job import BACKGROUND, Counts, Job, Placement
 from router.scheduling.ledger import Target
 from router.tokenizer.blocks import hash_at
 
@@ -165,6 +165,20 @@ class PrefixPolicy(Policy):
             self.model.answered(output)
             self.pressure.served(job, placement, output, now)
         self.pressure.forget(job)
+
+    def prefill_time(self, target: Target, tokens: int) -> float:
+        return self.model.workers.get(target.shelf, self.model.typical).prefill(0, tokens)
+
+    def waiting_work(self, job: Job) -> float:
+        if job.priority == BACKGROUND:  # A batch waits by design, and should not buy GPUs.
+            return 0.0
+        if waiter := self._held.waiters.get(job):
+            return waiter.quote.work
+        if not ((placement := job.placement) and placement.prefill):
+            return 0.0
+        # Its share of the worker's backlog, so that the gateways' figures add up.
+        backlog = self.model.workers[placement.target.shelf].backlog(self.context.clock())
+        return backlog * placement.prefill / placement.target.load.prefill
 
     def served_elsewhere(self, tenant: str, work: float) -> None:
         self._held.charge(tenant, work)

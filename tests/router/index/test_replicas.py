@@ -98,6 +98,7 @@ async def test_memory_levels_off_while_prompts_and_workers_change(server, monkey
     monkeypatch.setattr("router.policies.prefix.reuse.REMEMBERED", 100)
     monkeypatch.setattr("router.policies.prefix.reuse.REFRESH", 10)
     monkeypatch.setattr("router.index.sync.SAVE_INTERVAL", 0.01)
+    monkeypatch.setattr("router.accounting.activity.INTERVAL", 3600)  # See test_activity.
     client, samples = redis.Redis("127.0.0.1", server.port), []
     settings = {"tree": {"default_cache_tokens": 8000}, "limits": {"tokenizer_cache_bytes": 2**16}}
     async with MockWorker(model=None) as worker, replicas(server, **settings) as fronts:

@@ -1,0 +1,1 @@
+"""What became of each request: its record, and the log, metrics and traces made from it."""

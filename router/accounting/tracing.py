@@ -1,0 +1,72 @@
+"""OpenTelemetry spans: one for a request, and one within it for each phase."""
+
+import time
+
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from router.accounting.record import Record
+from router.proxy.exchange import Exchange
+
+TRACES = "/v1/traces"
+OWN_FIELDS = (
+    *("id", "tenant", "outcome", "attempts", "worker", "reason"),
+    *("cached_tokens", "predicted_tokens", "best_tokens", "ttft"),
+)
+
+
+class Tracing:
+    def __init__(self, endpoint: str) -> None:
+        resource = Resource.create({"service.name": "prefixgate"})
+        # Merged again, so that OTEL_SERVICE_NAME wins.
+        self._provider = TracerProvider(resource=resource.merge(OTELResourceDetector().detect()))
+        exporter = OTLPSpanExporter(endpoint.removesuffix(TRACES) + TRACES)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("prefixgate")
+        self._propagator = TraceContextTextMapPropagator()
+        self._open: dict[int, trace.Span] = {}
+
+    def begin(self, exchange: Exchange) -> None:
+        """The span takes the client's `traceparent` as its parent, and the worker is sent ours."""
+        parent = self._propagator.extract(exchange.trace_headers)
+        span = self._tracer.start_span(f"POST {exchange.path}", parent, trace.SpanKind.SERVER)
+        self._propagator.inject(exchange.trace_headers, trace.set_span_in_context(span))
+        self._open[id(exchange)] = span
+
+    def end(self, exchange: Exchange, record: Record) -> None:
+        span = self._open.pop(id(exchange))
+        if span.is_recording():
+            span.set_attributes(_attributes(record))
+            if record.outcome == "error":
+                span.set_status(trace.StatusCode.ERROR, record.error)
+            self._add_phases(span, exchange)
+        span.end()
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+    def _add_phases(self, span: trace.Span, exchange: Exchange) -> None:
+        job, placement, now = exchange.job, exchange.placement, time.monotonic()
+        starts = {"queue": job and job.arrived, "worker": placement and placement.started}
+        phases = {name: start for name, start in starts.items() if start}
+        offset, within = time.time() - now, trace.set_span_in_context(span)
+        ends = [*phases.values(), now][1:]
+        for (name, start), end in zip(phases.items(), ends, strict=True):
+            phase = self._tracer.start_span(name, within, start_time=round((start + offset) * 1e9))
+            phase.end(round((end + offset) * 1e9))
+
+
+def _attributes(record: Record) -> dict[str, str | int | float]:
+    attributes = {
+        "gen_ai.request.model": record.model,
+        "gen_ai.usage.input_tokens": record.prompt_tokens,
+        "gen_ai.usage.output_tokens": record.output_tokens,
+        "error.type": record.error,
+        **{f"prefixgate.{name}": getattr(record, name) for name in OWN_FIELDS},
+        **{f"prefixgate.label.{name}": value for name, value in record.labels.items()},
+    }
+    return {name: value for name, value in attributes.items() if value is not None}

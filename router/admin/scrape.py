@@ -1,0 +1,82 @@
+"""The answer to `/metrics`: each process's counts, and gauges that are read as it is asked."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from router.admin.siblings import Siblings
+from router.gateway import Gateway
+
+
+@dataclass
+class _Collected(Collector):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+async def scrape(gateway: Gateway, siblings: Siblings | None) -> bytes:
+    families = list(own_metrics(gateway))
+    if siblings:
+        await siblings.merge(families)
+    return generate_latest(_Collected([*families, *_fleet_metrics(gateway)]))
+
+
+def own_metrics(gateway: Gateway) -> Iterator[Metric]:
+    """What differs from one gateway to the next: add them up."""
+    accounts, scheduler, pools = gateway.accounts, gateway.scheduler, gateway.fleet.pools
+    yield from accounts.metrics.collect()
+    yield CounterMetricFamily(
+        "prefixgate_usage_dropped", "Records that the log had no room for", accounts.log.dropped
+    )
+    yield GaugeMetricFamily("prefixgate_held_requests", "In the queue", len(scheduler.held))
+
+    # Each model in service has a zero, as an autoscaler takes a missing series for a fault.
+    requests = Counter(dict.fromkeys(pools.by_model, 0))
+    work = dict.fromkeys(pools.by_model, 0.0)
+    for job, exchange in gateway.pipeline.open.items():
+        requests[exchange.model] += 1
+        waiting = scheduler.policy.waiting_work(job)
+        work[exchange.model] = work.get(exchange.model, 0.0) + waiting
+    yield _gauge("open_requests", "Requests held or running", "model", requests)
+    yield _gauge("queued_work_seconds", "Estimated GPU time that is waiting", "model", work)
+
+    parts = {"usage_log": not accounts.log.problem}
+    parts |= {"redis": bool(gateway.sync.connected)} if gateway.sync else {}
+    parts |= {source.name: not source.problem for source in gateway.sources}
+    yield _gauge("dependency_up", "1 while Redis, a source or the log works", "dependency", parts)
+
+
+def _fleet_metrics(gateway: Gateway) -> Iterator[Metric]:
+    """What every gateway sees alike: take any one's."""
+    fleet = gateway.fleet
+    yield GaugeMetricFamily("prefixgate_ready", "1 while any worker is in service", fleet.ready)
+    serving = {model: len(pool.targets) for model, pool in fleet.pools.by_model.items()}
+    yield _gauge("model_workers", "Workers or ranks in service", "model", serving)
+
+    up = {name: not worker.problem for name, worker in fleet.workers.items()}
+    requests = {target.name: target.load.requests for target in fleet.routes}
+    prefill = {target.name: target.load.prefill for target in fleet.routes}
+    cache = {t.name: t.shelf.size / max(t.shelf.capacity, 1) for t in fleet.routes}
+    yield _gauge("worker_up", "1 while the worker gets requests", "worker", up)
+    yield _gauge("worker_requests", "Requests in flight, from every gateway", "worker", requests)
+    yield _gauge("worker_prefill_tokens", "Uncached prompt tokens in flight", "worker", prefill)
+    yield _gauge("worker_cache_ratio", "How full the tree believes it to be", "worker", cache)
+
+    info = GaugeMetricFamily("prefixgate_worker_info", "The worker's labels, to join on")
+    for target, route in fleet.routes.items():
+        labels = {f"label_{name}": value for name, value in route.worker.settings.labels.items()}
+        info.add_sample(info.name, {"worker": target.name} | labels, 1)
+    yield info
+
+
+def _gauge(name: str, about: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"prefixgate_{name}", about, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], float(value))
+    return family
