@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from prefixgate.commands import batch, bench, check_gpu, serve, simulate, status, up, worker
+from prefixgate.commands import batch, bench, check_gpu, serve, simulate, stats, status, up, worker
 from prefixgate.errors import UserError
 from prefixgate.logs import configure_logging
 
@@ -14,6 +14,7 @@ COMMANDS = {
     "up": up,
     "serve": serve,
     "status": status,
+    "stats": stats,
     "batch": batch,
     "worker": worker,
     "bench": bench,

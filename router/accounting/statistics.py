@@ -1,0 +1,149 @@
+"""Sums records up by group, and shares each worker's time and cost out between the groups."""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC
+from operator import attrgetter
+from typing import NamedTuple
+
+from router.accounting.record import COLUMNS, Record
+
+Key = tuple[str | None, ...]
+_Worker = tuple[str | None, float | None]
+"""A name and an hourly cost: at a new price, it counts as another worker."""
+
+
+class Figures(NamedTuple):
+    """docs/usage.md describes each. None is for what the records cannot tell."""
+
+    requests: int
+    failed: int
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    hit_rate: float | None
+    predicted_hit_rate: float | None
+    ttft_p50: float | None
+    ttft_p99: float | None
+    prefill_saved: float
+    worker_hours: float
+    cost: float | None
+    cost_per_million_tokens: float | None
+
+
+@dataclass(slots=True)
+class _Group:
+    requests: int = 0
+    failed: int = 0
+    prompt: int = 0
+    reported_prompt: int = 0
+    """Of the requests whose worker told its cached count."""
+    cached: int = 0
+    predicted: int = 0
+    output: int = 0
+    saved: float = 0.0
+    ttfts: "array[float]" = field(default_factory=lambda: array("d"))
+    busy: defaultdict[_Worker, float] = field(default_factory=lambda: defaultdict(float))
+    """The seconds that its requests spent on each worker."""
+
+    def add(self, record: Record) -> None:
+        self.prompt += record.prompt_tokens
+        self.predicted += record.predicted_tokens
+        self.output += record.output_tokens
+        self.saved += record.prefill_saved
+        if record.cached_tokens is not None:
+            self.reported_prompt += record.prompt_tokens
+            self.cached += record.cached_tokens
+        if record.ttft is not None:
+            self.ttfts.append(record.ttft)
+
+    def merge(self, other: "_Group") -> None:
+        for name in self.__dataclass_fields__.keys() - {"ttfts", "busy"}:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.ttfts += other.ttfts
+        for worker, seconds in other.busy.items():
+            self.busy[worker] += seconds
+
+
+@dataclass(slots=True)
+class _Service:
+    """One worker's, from its first request to its last."""
+
+    first: float = math.inf
+    last: float = -math.inf
+    busy: float = 0.0
+
+
+class Statistics:
+    def __init__(self, records: Iterable[Record], by: Sequence[str]) -> None:
+        self._groups: defaultdict[Key, _Group] = defaultdict(_Group)
+        self._services: defaultdict[_Worker, _Service] = defaultdict(_Service)
+        self.labels: set[str] = set()
+        """The name of every label that a worker had."""
+        readers = [_reader(name) for name in by]
+        for record in records:
+            group = self._groups[tuple([read(record) for read in readers])]
+            group.requests += 1
+            group.failed += record.failed
+            if record.ran:
+                group.add(record)
+                self._book(group, record)
+
+    def by_group(self) -> dict[Key, Figures]:
+        keys = sorted(self._groups, key=lambda key: [(part is None, part) for part in key])
+        return {key: self._figures(self._groups[key]) for key in keys}
+
+    def total(self) -> Figures:
+        whole = _Group()
+        for group in self._groups.values():
+            whole.merge(group)
+        return self._figures(whole)
+
+    def _book(self, group: _Group, record: Record) -> None:
+        worker = record.worker, record.hourly_cost
+        self.labels.update(record.labels)
+        service = self._services[worker]
+        end, busy = record.time.timestamp() + record.duration, max(record.duration - record.held, 0)
+        if end - busy < service.first:
+            service.first = end - busy
+        if end > service.last:
+            service.last = end
+        service.busy += busy
+        group.busy[worker] += busy
+
+    def _figures(self, group: _Group) -> Figures:
+        hours, costs = 0.0, []
+        for worker, busy in group.busy.items():
+            service, (_, price) = self._services[worker], worker
+            share = (service.last - service.first) / 3600 * (_ratio(busy, service.busy) or 0)
+            hours += share
+            costs += [] if price is None else [share * price]
+        # A sum over only some of the workers would make the group look cheap.
+        cost = sum(costs) if costs and len(costs) == len(group.busy) else None
+        ttfts = sorted(group.ttfts)
+        return Figures(
+            *(group.requests, group.failed, group.prompt, group.cached, group.output),
+            _ratio(group.cached, group.reported_prompt),
+            _ratio(group.predicted, group.prompt),
+            *(_percentile(ttfts, 0.5), _percentile(ttfts, 0.99), group.saved, hours, cost),
+            None if cost is None else _ratio(cost * 1e6, group.prompt + group.output),
+        )
+
+
+def _reader(name: str) -> Callable[[Record], str | None]:
+    if name == "day":
+        return lambda record: record.time.astimezone(UTC).date().isoformat()
+    if name == "hour":
+        return lambda record: record.time.astimezone(UTC).isoformat(timespec="hours")[:13] + ":00Z"
+    return attrgetter(name) if name in COLUMNS else lambda record: record.labels.get(name)
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def _percentile(ordered: list[float], share: float) -> float | None:
+    return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None
