@@ -7,7 +7,6 @@ Each command starts a router on {port} in front of {workers}, a list of URLs, or
 import argparse
 import asyncio
 import shlex
-import socket
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -16,6 +15,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 from aiohttp import web
+from aiohttp.test_utils import unused_port
 
 from benchmark.overhead.chats import Chats
 from benchmark.overhead.stub import stub_worker
@@ -28,12 +28,6 @@ CHATS = 32
 TURNS = 4
 CASES = [(100, 8), (8000, 12), (100_000, 1)]
 """Prompt tokens, and rounds of unstreamed chats."""
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def cpu_seconds(pid: int) -> float:
@@ -68,7 +62,7 @@ class Router:
 async def started(
     command: str, urls: list[str], session: aiohttp.ClientSession, chats: Chats
 ) -> AsyncIterator[Router]:
-    port, flags = free_port(), " ".join(f"--worker {url}" for url in urls)
+    port, flags = unused_port(), " ".join(f"--worker {url}" for url in urls)
     line = command.format(port=port, workers=" ".join(urls), worker_flags=flags)
     process = await asyncio.create_subprocess_exec(*shlex.split(line))
     router = Router(session, port, process.pid)

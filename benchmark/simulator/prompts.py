@@ -26,11 +26,16 @@ def unfold(
     turn: Turn, before: Context | None, answer: int, block_size: int
 ) -> tuple[Prompt, Context]:
     """A turn's prompt, and the context once an answer with the key `answer` has followed it."""
+    known = b""
     if isinstance(turn.prompt, Traced):
-        context = Context(0, *turn.prompt)
+        context, known = Context(0, turn.prompt.tokens, turn.prompt.hashes), turn.prompt.answer
     else:
         context = before or Context()
         for part in turn.prompt:
             context = context.plus(part.key, part.tokens, block_size)
     prompt = Prompt(max(context.tokens, 1), context.hashes)
-    return prompt, context.plus(answer, turn.output_tokens, block_size)
+    after = context.plus(answer, turn.output_tokens, block_size)
+    if known:
+        start = context.hashes + known
+        after = after._replace(hashes=start + after.hashes[len(start) :])
+    return prompt, after

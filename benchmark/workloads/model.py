@@ -28,6 +28,8 @@ class Traced(NamedTuple):
     tokens: int
     hashes: bytes
     """Packed, chained, and of whole blocks only."""
+    answer: bytes = b""
+    """The blocks that its answer begins with, where a later prompt shows them."""
 
 
 class Turn(NamedTuple):

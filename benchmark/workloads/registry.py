@@ -20,6 +20,7 @@ from benchmark.workloads import (
     loogle,
     nextqa,
     timed_traces,
+    usage_log,
 )
 from benchmark.workloads.model import Workload, WorkloadError
 
@@ -32,6 +33,7 @@ WORKLOADS: Mapping[str, Maker] = {
     "groups": generated.groups,
     "hot-prefix": generated.hot_prefix,
     "no-sharing": generated.no_sharing,
+    "usage": usage_log.usage,
     "mooncake": timed_traces.mooncake,
     "bailian": timed_traces.bailian,
     "agent-sessions": agent_sessions.agent_sessions,
@@ -105,7 +107,12 @@ def _convert(name: str, option: inspect.Parameter, value: str) -> object:
     try:
         return TypeAdapter(option.annotation).validate_python(value)
     except ValidationError as error:
-        problem = error.errors()[0]["msg"].removeprefix("Input ").partition(", unable")[0]
+        problem = (
+            error.errors()[0]["msg"]
+            .removeprefix("Input ")
+            .removeprefix("Value error, ")
+            .partition(", unable")[0]
+        )
         if get_origin(option.annotation) is Literal:
             problem = f"is unknown. {_hint(value, get_args(option.annotation))}"
         raise WorkloadError(f"{name}: {option.name}={value} {problem}") from None

@@ -8,6 +8,7 @@ from random import Random
 from typing import Annotated, NamedTuple
 
 import msgspec
+import numpy as np
 
 from benchmark.workloads.files import read_json
 from benchmark.workloads.hashes import Hashes, chain_ids, salted
@@ -27,6 +28,7 @@ class Request(NamedTuple):
     tokens: int
     hashes: Hashes
     output_tokens: int
+    answer: Hashes = np.empty(0, np.uint64)
 
 
 class Format(NamedTuple):
@@ -45,7 +47,7 @@ def mooncake(
 ) -> Workload:
     """A Mooncake trace, at its recorded times."""
     form = Format("mooncake", block_size=512, ticks_a_second=1000)
-    return _replay(form, _read(form, path, max_tokens, limit), loop, shuffle)
+    return replay(form.name, form.block_size, _read(form, path, max_tokens, limit), loop, shuffle)
 
 
 def bailian(
@@ -58,7 +60,7 @@ def bailian(
 ) -> Workload:
     """A Qwen Bailian trace, at its recorded times."""
     form = Format("bailian", block_size=16, ticks_a_second=1)
-    return _replay(form, _read(form, path, max_tokens, limit), loop, shuffle)
+    return replay(form.name, form.block_size, _read(form, path, max_tokens, limit), loop, shuffle)
 
 
 def _read(form: Format, path: Path, max_tokens: int, limit: int | None) -> list[Request]:
@@ -74,7 +76,9 @@ def _read(form: Format, path: Path, max_tokens: int, limit: int | None) -> list[
     return requests
 
 
-def _replay(form: Format, requests: list[Request], loop: bool, shuffle: bool) -> Workload:
+def replay(
+    name: str, block_size: int, requests: list[Request], loop: bool, shuffle: bool
+) -> Workload:
     count, span = len(requests), requests[-1].seconds - requests[0].seconds
     rate = (count - 1) / span if span else count
     # At one request a second, a lap of the trace lasts `count` seconds.
@@ -82,7 +86,9 @@ def _replay(form: Format, requests: list[Request], loop: bool, shuffle: bool) ->
 
     def lap(first: int, origin: float, salt: int) -> Iterator[Session]:
         for request, start in zip(requests[first:], starts[first:], strict=True):
-            prompt = Traced(request.tokens, salted(request.hashes, salt))
+            prompt = Traced(
+                request.tokens, salted(request.hashes, salt), salted(request.answer, salt)
+            )
             yield Session([Turn(prompt, request.output_tokens)], origin + start)
 
     def sessions(random: Random) -> Iterator[Session]:
@@ -93,4 +99,4 @@ def _replay(form: Format, requests: list[Request], loop: bool, shuffle: bool) ->
             origin += count
             yield from lap(0, origin, random.getrandbits(64))
 
-    return Workload(form.name, sessions, 1, form.block_size, None if loop else count, Load(rate))
+    return Workload(name, sessions, 1, block_size, None if loop else count, Load(rate))

@@ -112,10 +112,16 @@ def _setups(args: Namespace) -> list[Setup]:
 def _sweep(
     experiment: Experiment, args: Namespace, policies: list[str], notes: list[str]
 ) -> list[Run]:
+    from benchmark.simulator.conditions import Setup
     from benchmark.simulator.experiment import Arm
     from benchmark.simulator.suite import LOAD_FACTORS
 
-    loads, runs = lab.read_loads(args, lab.read_workload(args)), []
+    workload = lab.read_workload(args)
+    loads, runs = lab.read_loads(args, workload), []
+    if workload.count and (rate := loads[0].rate) and not (args.duration or args.requests):
+        seconds = workload.count * workload.mean_turns / rate
+        if seconds > Setup.duration:
+            notes.append(f"Played {Setup.duration:g} s of about {seconds:,.0f}: see --duration.")
     for setup in _setups(args):
         arms = [
             Arm(args.workload, p, loads[0], setup, shuffle=not args.no_shuffle) for p in policies
