@@ -27,7 +27,7 @@ TABLE = {
     "TTFT P50": ("ttft_p50", ",.3f"),
     "TTFT P99": ("ttft_p99", ",.3f"),
     "SAVED S": ("prefill_saved", ",.1f"),
-    "HOURS": ("worker_hours", ",.2f"),
+    "BUSY H": ("busy_hours", ",.2f"),
     "COST": ("cost", ",.2f"),
     "COST/MTOK": ("cost_per_million_tokens", ",.4f"),
 }

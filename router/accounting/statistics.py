@@ -1,4 +1,4 @@
-"""Sums records up by group, and shares each worker's time and cost out between the groups."""
+"""Sums records up by group, and shares each worker's busy time and cost out between the groups."""
 
 import math
 from array import array
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC
-from operator import attrgetter
+from operator import attrgetter, sub
 from typing import NamedTuple
 
 from router.accounting.record import COLUMNS, Record
@@ -29,7 +29,7 @@ class Figures(NamedTuple):
     ttft_p50: float | None
     ttft_p99: float | None
     prefill_saved: float
-    worker_hours: float
+    busy_hours: float
     cost: float | None
     cost_per_million_tokens: float | None
 
@@ -70,11 +70,17 @@ class _Group:
 
 @dataclass(slots=True)
 class _Service:
-    """One worker's, from its first request to its last."""
+    """When each of one worker's requests began and ended."""
 
-    first: float = math.inf
-    last: float = -math.inf
-    busy: float = 0.0
+    starts: "array[float]" = field(default_factory=lambda: array("d"))
+    ends: "array[float]" = field(default_factory=lambda: array("d"))
+
+    def hours_a_second(self) -> float:
+        """Its busy hours, shared out over each second that a request spent on it."""
+        starts, ends = sorted(self.starts), sorted(self.ends)
+        idle = sum(start - end for start, end in zip(starts[1:], ends, strict=False) if start > end)
+        spent = sum(map(sub, ends, starts))
+        return (ends[-1] - starts[0] - idle) / 3600 / spent if spent else 0.0
 
 
 class Statistics:
@@ -91,6 +97,7 @@ class Statistics:
             if record.ran:
                 group.add(record)
                 self._book(group, record)
+        self._rates = {worker: each.hours_a_second() for worker, each in self._services.items()}
 
     def by_group(self) -> dict[Key, Figures]:
         keys = sorted(self._groups, key=lambda key: [(part is None, part) for part in key])
@@ -105,20 +112,16 @@ class Statistics:
     def _book(self, group: _Group, record: Record) -> None:
         worker = record.worker, record.hourly_cost
         self.labels.update(record.labels)
-        service = self._services[worker]
-        end, busy = record.time.timestamp() + record.duration, max(record.duration - record.held, 0)
-        if end - busy < service.first:
-            service.first = end - busy
-        if end > service.last:
-            service.last = end
-        service.busy += busy
+        service, busy = self._services[worker], max(record.duration - record.held, 0)
+        end = record.time.timestamp() + record.duration
+        service.starts.append(end - busy)
+        service.ends.append(end)
         group.busy[worker] += busy
 
     def _figures(self, group: _Group) -> Figures:
         hours, costs = 0.0, []
         for worker, busy in group.busy.items():
-            service, (_, price) = self._services[worker], worker
-            share = (service.last - service.first) / 3600 * (_ratio(busy, service.busy) or 0)
+            share, (_, price) = busy * self._rates[worker], worker
             hours += share
             costs += [] if price is None else [share * price]
         # A sum over only some of the workers would make the group look cheap.

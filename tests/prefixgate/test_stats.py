@@ -13,7 +13,7 @@ from router.accounting.statistics import Statistics
 from tests.mocks import MockWorker, chat, gateway, usage
 from tests.records import record, write_log
 
-FAST = {"worker": "a", "labels": {"gpu": "h100", "provider": "acme"}, "hourly_cost": 4.0}
+FAST = {"worker": "a", "labels": {"gpu": "h100", "provider": "acme"}, "hourly_cost": 180.0}
 SLOW = {"worker": "b", "labels": {"gpu": "l4", "provider": "=cmd|x"}, "hourly_cost": 1.0}
 RECORDS = [
     record(
@@ -63,10 +63,10 @@ def test_the_table_compares_gpus_and_providers(log, stats):
     assert [line.split() for line in stats(log, "--by", "gpu, Provider").splitlines()[1:]] == [
         line.split()
         for line in (
-            "h100 acme   2 0 1,800 200 40.0% 50.0% 0.100 0.500 2.0 0.50 2.00 1,000.0000",
+            "h100 acme   2 0 1,800 200 40.0% 50.0% 0.100 0.500 2.0 0.01 2.00 1,000.0000",
             "l4   =cmd|x 2 1   500   0     - 20.0%     -     - 0.0 2.00 2.00 4,000.0000",
             "-    -      1 1     0   0     -     -     -     - 0.0 0.00    -          -",
-            "all         5 2 2,300 200 40.0% 43.5% 0.100 0.500 2.0 2.50 4.00 1,600.0000",
+            "all         5 2 2,300 200 40.0% 43.5% 0.100 0.500 2.0 2.01 4.00 1,600.0000",
         )
     ]
 
@@ -152,12 +152,11 @@ async def test_with_no_settings_it_finds_what_a_gateway_wrote(stats, tmp_path, m
 @given(
     st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("xy"), *[st.integers(1, 999)] * 2))
 )
-def test_groups_share_out_exactly_what_the_workers_cost(requests):
+def test_groups_share_out_exactly_the_cost_of_busy_seconds(requests):
     records = [
         record(at, worker=worker, tenant=tenant, duration=duration, hourly_cost=3600)
         for worker, tenant, at, duration in requests
     ]
-    spans = [[(at, at + took) for w, _, at, took in requests if w == worker] for worker in "abc"]
-    cost = sum(max(end for _, end in span) - min(span)[0] for span in spans if span)
+    cost = len({(w, second) for w, _, at, took in requests for second in range(at, at + took)})
     groups = Statistics(records, ["tenant"]).by_group().values()
     assert sum(figures.cost for figures in groups) == pytest.approx(cost)
