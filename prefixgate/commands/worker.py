@@ -125,7 +125,8 @@ def require_torch() -> None:
         import torch  # noqa: F401
     except ModuleNotFoundError as error:
         raise UserError(
-            'workers need torch. In the source folder, run: pip install ".[worker]"'
+            "workers need torch: install prefixgate with its `worker` extra, as in "
+            'pip install ".[worker]", or add --emulate to run without a model'
         ) from error
 
 

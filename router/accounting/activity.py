@@ -21,7 +21,7 @@ INTERVAL = 1.0
 WINDOW = 300
 SLOT = 5
 """The seconds in each point of a chart."""
-DECISIONS = 12
+DECISIONS = 8
 TTFT_STEP = 1.05
 """Times are counted in buckets of this width, as percentiles cannot be added up."""
 REDIS_PATIENCE = 1.0

@@ -12,7 +12,7 @@ import msgspec
 
 from router.fleet.engines import recognise
 from router.fleet.engines.base import Engine, Link, Unwell
-from router.fleet.health import Health
+from router.fleet.health import UNPROBED, Health
 from router.fleet.pools import Pools
 from router.fleet.readers import Readers
 from router.fleet.settings import WorkerSettings
@@ -111,7 +111,7 @@ class Fleet:
         for name, entry in listed.items():
             if entry.api_key is None:
                 listed[name] = entry.model_copy(update={"api_key": self._settings.worker_api_key})
-        for name in listed.keys() - self._excluded - self.workers.keys():
+        for name in sorted(listed.keys() - self._excluded - self.workers.keys()):
             worker = self.workers[name] = Worker(listed[name], Health(self._settings.health))
             self._unprobed[worker] = asyncio.Event()
             self._spawn(self._watch(worker))
@@ -211,7 +211,9 @@ class Fleet:
         if worker.problem == before:
             return
         if worker.problem:
-            log.warning("Worker %s is out of service: %s", worker.name, worker.problem)
+            routine = worker.draining or worker.problem == UNPROBED
+            level = logging.INFO if routine else logging.WARNING
+            log.log(level, "Worker %s is out of service: %s", worker.name, worker.problem)
         elif worker.engine:
             mode = f"matching {self.matching(worker)}; cache events {self.events(worker)}"
             mode += "".join(f"; it lacks {flag}" for flag in worker.lacks)

@@ -2,6 +2,7 @@
 
 from router.fleet.settings import HealthSettings
 
+UNPROBED = "not probed yet"
 LONGEST_COOLDOWN = 16
 """In multiples of the first."""
 
@@ -9,7 +10,7 @@ LONGEST_COOLDOWN = 16
 class Health:
     def __init__(self, settings: HealthSettings) -> None:
         self._settings = settings
-        self.problem: str | None = "not probed yet"
+        self.problem: str | None = UNPROBED
         self._missed_probes = 0
         self._failed_requests = 0
         self._resting_until = 0.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from yarl import URL
 
 from router.fleet.engines.base import Engine, EventSource
-from router.fleet.health import Health
+from router.fleet.health import UNPROBED, Health
 from router.fleet.settings import WorkerSettings
 from router.fleet.trial import Findings
 from router.scheduling.ledger import Target
@@ -66,8 +66,9 @@ class Worker:
         return [note for note in self.findings if note]
 
     def configure(self, settings: WorkerSettings, unready: bool) -> None:
-        if settings.url != self.settings.url:
-            self.health.unreachable("it has moved")
+        turned_ready = self.unready and not unready
+        if settings.url != self.settings.url or (turned_ready and self.health.problem):
+            self.health.unreachable(UNPROBED)  # What earlier probes found no longer holds.
             self._urls = {}
         # In a rollout the old pod stops as soon as the new one is ready, so waiting leaves a gap.
         if (settings, unready) != (self.settings, self.unready):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.deploy.tools import ROOT, tool
+from tests.tools import ROOT, tool
 
 CHART = ROOT / "deploy/helm/prefixgate"
 EVERY_OPTION = yaml.safe_load(Path(__file__).with_name("every_option.yaml").read_text())

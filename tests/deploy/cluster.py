@@ -10,8 +10,8 @@ import time
 import httpx
 
 from tests.deploy.chart import decoded, helm
-from tests.deploy.tools import tool
 from tests.support import free_port
+from tests.tools import tool
 
 CONTROLLERS = "deployment,replicaset,endpointslice,serviceaccount,disruption"
 

@@ -6,7 +6,7 @@ import itertools
 import secrets
 import subprocess
 
-from tests.deploy.tools import tool, unavailable
+from tests.tools import tool, unavailable
 
 # From the range that RFC 2544 reserves for tests.
 SUBNET = f"198.18.{secrets.randbelow(256)}"

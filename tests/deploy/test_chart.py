@@ -17,7 +17,7 @@ from tests.deploy.chart import (
     process_of,
     render,
 )
-from tests.deploy.tools import tool
+from tests.tools import tool
 from worker.settings import WorkerOptions
 
 KEYS = ("api-key", "admin-key", "worker-key", "hash-secret", "redis-password")

@@ -6,7 +6,7 @@ import yaml
 
 from prefixgate.cli import build_parser
 from prefixgate.config.load import load_settings
-from tests.deploy.tools import ROOT
+from tests.tools import ROOT
 
 
 def services():

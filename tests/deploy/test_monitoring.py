@@ -2,27 +2,26 @@
 
 import json
 import re
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.mocks import MockWorker, chat, gateway
 from tests.support import samples
+from tests.tools import ROOT, tool
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = ROOT / "deploy"
 ALERTS, DASHBOARD = (
     DEPLOY / "helm/prefixgate/files" / n for n in ("alerts.yaml", "dashboard.json")
 )
 VARIABLES = {"$__rate_interval": "1m", "$job": ".*", "$model": ".*", "$label": "gpu"}
 
-needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="run `make tools`")
-
 
 def promtool(*arguments, text=None):
-    result = subprocess.run(["promtool", *arguments], input=text, text=True, capture_output=True)
+    result = subprocess.run(
+        [tool("promtool"), *arguments], input=text, text=True, capture_output=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -49,11 +48,10 @@ def test_every_query_in_deploy_names_a_metric_that_exists(exposition):
 
 
 def test_the_docs_list_every_metric(exposition):
-    listed = re.findall(r"(?m)^\| `(\w+)`", (DEPLOY.parent / "docs/monitoring.md").read_text())
+    listed = re.findall(r"(?m)^\| `(\w+)`", (ROOT / "docs/monitoring.md").read_text())
     assert set(re.findall(r"# TYPE prefixgate_(\w+)", exposition)) <= set(listed)
 
 
-@needs_promtool
 def test_promtool_passes_the_metrics_the_rules_and_the_dashboard(exposition, tmp_path):
     promtool("check", "metrics", text=exposition)
     rules = [{"record": f"q{n}", "expr": query} for n, query in enumerate(dashboard_queries())]
@@ -89,7 +87,6 @@ FAULTS = {
 }
 
 
-@needs_promtool
 def test_each_fault_fires_its_own_alert_and_a_well_fleet_none(tmp_path):
     def case(changes, *alerts):
         series = [{"series": f"prefixgate_{s}", "values": v} for s, v in (WELL | changes).items()]

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
-import pytest
 from huggingface_hub import snapshot_download
 
 from tests.deploy.chart import merged
 from tests.deploy.kubelet import PERIOD, ZONE, Kubelet
-from tests.deploy.network import Network, offered_to_pods
+from tests.deploy.network import offered_to_pods
 from tests.support import MODEL
 
 # Eight seconds of them. Idle new workers take all new requests, so the old ones' streams must
@@ -123,12 +122,6 @@ class Release:
         moment = self.kubelet.pods[name].signalled_at
         own = [stream for stream in self.streams if name in (stream.gateway, stream.worker)]
         return any(stream.began < moment < stream.ended for stream in own)
-
-
-@pytest.fixture
-def network():
-    with contextlib.ExitStack() as stack:
-        yield Network(stack)
 
 
 @contextlib.asynccontextmanager

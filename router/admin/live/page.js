@@ -118,7 +118,8 @@ function showWorkers({ workers, by_worker: tallies }) {
     const tally = Object.hasOwn(tallies, worker.name) ? tallies[worker.name] : { requests: 0 };
     return { ...worker, sum, tally };
   });
-  const busiest = Math.max(...rows.map((row) => row.sum("requests")), 1);
+  rows.sort((one, other) => one.name.localeCompare(other.name, "en", { numeric: true }));
+  const busiest = Math.max(...rows.map((row) => row.sum("requests")), 8);
   fillTable("workers", rows, "There are no workers.", [
     ["Worker", (row) => element("b", { title: row.models.join(", ") }, row.name)],
     ["State", state],
@@ -153,7 +154,7 @@ function showBranches({ branches }) {
 
 function showDecisions({ decisions }) {
   fillTable("decisions", decisions, "No request has ended yet.", [
-    ["Time", (record) => new Date(record.time).toLocaleTimeString("en-GB")],
+    ["Ended", ended],
     ["Worker", (record) => element("span", { title: record.id }, record.worker ?? "–")],
     ["Reason", reason],
     ["Prompt", (record) => count(record.prompt_tokens), true],
@@ -163,6 +164,10 @@ function showDecisions({ decisions }) {
     ["Held", (record) => duration(record.held), true],
     ["TTFT", (record) => duration(record.ttft), true],
   ]);
+}
+
+function ended({ time, duration }) {
+  return new Date(Date.parse(time) + duration * 1000).toLocaleTimeString("en-GB");
 }
 
 function reason({ reason, outcome, error }) {

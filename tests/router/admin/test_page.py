@@ -1,25 +1,22 @@
 """The live page, in headless Chromium."""
 
-import shutil
-
 import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.mocks import MockWorker, chat, gateway, usage
 from tests.router.callers import ADMIN, ADMIN_KEY, LONG, caller, tenant
+from tests.tools import tool
 
-CHROMIUM = shutil.which("chromium")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 MARKUP = "<img/src=x/onerror=alert(1)>"
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium: run `make tools`")
 expect.set_options(timeout=20_000)
 
 
 @pytest.fixture
 async def page():
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+        browser = await playwright.chromium.launch(executable_path=tool("chromium"), args=OFFLINE)
         page, errors = await browser.new_page(), []
         page.on("pageerror", errors.append)
         page.on("console", lambda line: "Content Security" in line.text and errors.append(line))
