@@ -90,20 +90,38 @@ class Encoding:
         self._unpaged = b""  # Output since the last whole page.
         self._skip_pages()
         self._skip_tip()
-        self.is_small = len(data) - self._at.cut <= encoder.inline_bytes
+
+    @property
+    def is_small(self) -> bool:
+        """Whether `finish` would be brief enough for an event loop."""
+        return len(self._data) - self._at.cut <= self._encoder.inline_bytes
+
+    def take_turn(self) -> bool:
+        """Encode a few pages, holding the GIL. False if the rest is better left to `finish`."""
+        most, cut = self._encoder.inline_bytes, self._at.cut
+        end = self._offset + most
+        # Text with no cuts piles up, and would have to be encoded all at once.
+        if end > len(self._data) or end - cut > 2 * most:
+            return False
+        if quick := self._encoder.is_quick(self._data[cut:end]):
+            self._add_pages(end, hold_gil=True)
+        return quick
 
     def finish(self) -> tuple[int, bytes]:
         """The size of the whole prompt's packed tokens, and all the fold's output."""
-        size = len(self._data)
-        while (end := self._offset + PAGE_BYTES) <= size:
-            self._pages.append(self._checkpoint(end))
-            self._key, self._offset, self._unpaged = self._pages[-1][0], end, b""
+        size, hold_gil = len(self._data), self.is_small
+        self._add_pages(size, hold_gil)
         tip_end = size - size % TIP_STEP
-        path = [*self._pages, self._checkpoint(tip_end)] if tip_end > self._offset else self._pages
-        self._cache.keep(path)
-        self._encode_to(size, self._encoder.tail)
+        tip = [self._checkpoint(tip_end, hold_gil)] if tip_end > self._offset else []
+        self._cache.keep(self._pages + tip)
+        self._encode_to(size, hold_gil, self._encoder.tail)
         paged = [checkpoint.output for _, checkpoint in self._pages]
         return self._at.token_bytes, b"".join([self._start.output, *paged, self._unpaged])
+
+    def _add_pages(self, limit: int, hold_gil: bool) -> None:
+        while (end := self._offset + PAGE_BYTES) <= limit:
+            self._pages.append(self._checkpoint(end, hold_gil))
+            self._key, self._offset, self._unpaged = self._pages[-1][0], end, b""
 
     def _key_to(self, end: int) -> bytes:
         page = self._data[self._offset : end]
@@ -124,15 +142,15 @@ class Encoding:
                 self._at, self._unpaged = checkpoint, checkpoint.output
                 return
 
-    def _checkpoint(self, end: int) -> tuple[bytes, Checkpoint]:
+    def _checkpoint(self, end: int, hold_gil: bool) -> tuple[bytes, Checkpoint]:
         cut = self._encoder.last_cut(self._data[self._offset : end])
         if cut is not None and self._offset + cut > self._at.cut:
-            self._encode_to(self._offset + cut)
+            self._encode_to(self._offset + cut, hold_gil)
         at = self._at
         return self._key_to(end), Checkpoint(at.cut, at.token_bytes, at.carry, self._unpaged)
 
-    def _encode_to(self, cut: int, then: bytes = b"") -> None:
+    def _encode_to(self, cut: int, hold_gil: bool, then: bytes = b"") -> None:
         at = self._at
-        tokens = self._encoder.encode(self._data[at.cut : cut], at.cut == 0, self.is_small) + then
+        tokens = self._encoder.encode(self._data[at.cut : cut], at.cut == 0, hold_gil) + then
         self._at = Checkpoint(cut, at.token_bytes + len(tokens), *self._fold(at.carry, tokens))
         self._unpaged += self._at.output

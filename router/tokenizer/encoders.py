@@ -27,8 +27,11 @@ class Encoder(Protocol):
 
     def last_cut(self, window: bytes) -> int | None: ...
 
+    def is_quick(self, window: bytes) -> bool:
+        """Whether holding the GIL would make text like this several times cheaper."""
+
     def encode(self, piece: bytes, at_start: bool, hold_gil: bool) -> bytes:
-        """The tokens of a piece that lies between two cuts. Holding the GIL may be quicker."""
+        """The tokens of a piece that lies between two cuts."""
 
 
 class TextEncoder:
@@ -52,6 +55,9 @@ class TextEncoder:
     def last_cut(self, window: bytes) -> int | None:
         return self._cuts.last(window)
 
+    def is_quick(self, window: bytes) -> bool:
+        return bool(self._words) and len(window.decode("ascii", "ignore")) > 0.8 * len(window)
+
     def encode(self, piece: bytes, at_start: bool, hold_gil: bool) -> bytes:
         text = piece.decode()
         if hold_gil and self._words and (tokens := self._words.encode(text)) is not None:
@@ -71,6 +77,9 @@ class RawEncoder:
 
     def last_cut(self, window: bytes) -> int | None:
         return len(window)
+
+    def is_quick(self, window: bytes) -> bool:
+        return False
 
     def encode(self, piece: bytes, at_start: bool, hold_gil: bool) -> bytes:
         return piece

@@ -40,6 +40,7 @@ class PromptReader:
         self.cache = CheckpointCache(cache_bytes)
         self._hasher = hasher
         self._dialect = dialect
+        self._turns = asyncio.Lock()
 
     async def read(self, fields: Fields, chat: bool, namespace: tuple[str, ...]) -> Prompt:
         """Never refuses a body: whether it is valid is for the worker to say."""
@@ -50,10 +51,17 @@ class PromptReader:
             data, encoder, exact = self._source(fields, chat)
         root = self._hasher.root(*namespace)
         encoding = Encoding(self.cache, namespace, encoder, data, self._hasher.fold, root)
-        size, hashes = (
-            encoding.finish() if encoding.is_small else await asyncio.to_thread(encoding.finish)
-        )
+        size, hashes = encoding.finish() if encoding.is_small else await self._gently(encoding)
         return self._truncated(Prompt(size // TOKEN_BYTES, hashes, exact), fields)
+
+    async def _gently(self, encoding: Encoding) -> tuple[int, bytes]:
+        """The word table needs the GIL, so it takes short turns here. Other text gets a thread."""
+        while not encoding.is_small:
+            async with self._turns:  # One turn between two rounds of I/O, however many wait.
+                if not encoding.take_turn():
+                    break
+                await asyncio.sleep(0)
+        return encoding.finish() if encoding.is_small else await asyncio.to_thread(encoding.finish)
 
     def _source(self, fields: Fields, chat: bool) -> _Source:
         try:

@@ -7,6 +7,7 @@ Most of its time goes into tracking where each byte came from, which routing doe
 from __future__ import annotations
 
 import re
+import unicodedata
 from typing import TYPE_CHECKING, Self
 
 from router.tokenizer.blocks import pack_tokens
@@ -15,15 +16,29 @@ from router.tokenizer.spec import Spec, normalizers, splitters, word_pattern
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-# ASCII, typographic dashes and quotes: NFC leaves these alone, and their classes are beyond doubt.
-_PLAIN = [*map(chr, range(0x80)), *map(chr, range(0x2010, 0x2028))]
+# Latin letters, punctuation, currencies and arrows. NFC leaves these alone, and every version of
+# Unicode classes them alike. Spaces beyond ASCII are left out, as is the long s, which folds to s.
+_PLAIN = [
+    chr(code)
+    for codes in (
+        range(0x80),
+        range(0xA1, 0x17F),
+        range(0x2010, 0x2028),
+        (0x20AC, 0x2122),
+        range(0x2190, 0x2195),
+    )
+    for code in codes
+]
 _NOT_PLAIN = re.compile(f"[^{re.escape(''.join(_PLAIN))}]")
+_LETTERS, _NUMBERS = (
+    "".join(c for c in _PLAIN if unicodedata.category(c)[0] == kind) for kind in "LN"
+)
 _PLAIN_CLASSES = {
     r"\p{M}": "",
-    r"\p{L}+": "[A-Za-z]+",
-    r"\p{L}\p{N}": "A-Za-z0-9",
-    r"\p{L}": "A-Za-z",
-    r"\p{N}": "[0-9]",
+    r"\p{L}+": f"[{_LETTERS}]+",
+    r"\p{L}\p{N}": _LETTERS + _NUMBERS,
+    r"\p{L}": _LETTERS,
+    r"\p{N}": f"[{_NUMBERS}]",
 }
 
 

@@ -24,7 +24,7 @@ async def test_huge_prompts_are_tokenized_while_streams_and_probes_go_on(monkeyp
     started, release, encode = threading.Event(), threading.Event(), TextEncoder.encode
     async with MockWorker() as worker, gateway(worker, tokenizer=MODEL) as front:
         monkeypatch.setattr(TextEncoder, "encode", held_up)
-        texts = [" ".join(map(str, range(n, n + 18_000))) for n in range(3)]
+        texts = [f"{n} " + "да нет " * 9000 for n in range(3)]
         huge = asyncio.gather(*(front.post(chat(text)) for text in texts))
         try:
             await eventually(started.is_set)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.tokenizer import checkpoints
+from router.tokenizer import checkpoints, words
 from router.tokenizer.blocks import pack_tokens
 from router.tokenizer.model import ModelTokenizer
 from tests.router.tokenizer.samples import FRAGMENTS, chat, prose
@@ -75,3 +75,11 @@ def test_truncation_set_through_transformers_does_not_leak_in(tokenizer_named):
     expected = tokenizer.hf.apply_chat_template(chat(3), add_generation_prompt=True).input_ids
     tokenizer.hf.encode(prose(0, 50), truncation=True, max_length=4)
     assert tokenizer.chat_token_ids({"messages": chat(3)}, "truncation").tolist() == expected
+
+
+def test_every_character_of_the_word_table_is_read_as_the_tokenizer_reads_it(any_tokenizer):
+    encoder = any_tokenizer.encoder(False)
+    for c in words._PLAIN:
+        text = f"a{c}b {c}{c} 12{c}3 '{c}s'{c}. .{c}\n{c}  {c}"
+        expected = pack_tokens(any_tokenizer.hf.encode(text, add_special_tokens=False))
+        assert encoder.encode(text.encode(), True, True) == expected, c

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -92,20 +93,35 @@ async def test_a_full_cache_forgets_the_ends_of_prompts_first(smollm, encoded):
     assert sum(encoded) < len(text) - 5 * PAGE_BYTES
 
 
-async def test_only_large_misses_leave_the_event_loop(smollm):
-    threads = set()
+@pytest.mark.parametrize(
+    ("text", "on_a_thread"),
+    [
+        (prose(0, 20_000) + " 🙂 é " + prose(1, 9000), False),
+        (prose(0, 5000) + "да нет " * 5000, True),
+        (prose(0, 5000) + "x" * 50_000, True),
+    ],
+    ids=["plain", "another script", "no cuts"],
+)
+async def test_large_misses_never_hold_the_event_loop_for_long(smollm, text, on_a_thread):
+    threads, turns = set(), [0]
 
-    class Watched(BlockHasher):
-        def chain(self, parent, tokens):
-            threads.add(threading.current_thread())
-            return super().chain(parent, tokens)
+    def watched(carry, tokens):
+        threads.add(threading.current_thread())
+        turns[-1] += len(tokens) // 4 * (threading.current_thread() is threading.main_thread())
+        return HASHER.fold(carry, tokens)
 
-    reader = PromptReader(smollm, Watched(16), 1 << 24)
-    await read(reader, messages=chat(101))
-    assert threads - {threading.current_thread()}
+    reader = PromptReader(smollm, SimpleNamespace(root=HASHER.root, fold=watched), 1 << 24)
+    texts = [f"{number} {text}" for number in range(4)]
+    reading = asyncio.gather(*(read(reader, prompt=each) for each in texts))
+    while not reading.done():
+        turns.append(0)
+        await asyncio.sleep(0)
+    assert reading.result() == [exactly(smollm.hf.encode(each)) for each in texts]
+    assert (len(threads) > 1) == on_a_thread
+    assert max(turns) < 8000  # In tokens.
     threads.clear()
-    await read(reader, messages=chat(103))
-    assert threads == {threading.current_thread()}
+    await read(reader, prompt=texts[0] + " and more")
+    assert threads == {threading.current_thread()} or "xxx" in text
 
 
 async def test_token_ids_are_untouched_and_lists_go_by_their_first(smollm):
