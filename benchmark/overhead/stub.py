@@ -50,7 +50,7 @@ def stub_worker(model: str, output_tokens: int) -> web.Application:
         return web.Response()
 
     app = web.Application(client_max_size=2**26)
-    app.router.add_post("/v1/chat/completions", complete)
+    app.router.add_post("/{path:.*}", complete)
     app.router.add_get("/v1/models", models)
     app.router.add_get("/health", health)
     return app
