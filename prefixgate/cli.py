@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from prefixgate import __version__
 from prefixgate.commands import batch, bench, check_gpu, serve, simulate, stats, status, up, worker
 from prefixgate.errors import UserError
 from prefixgate.logs import configure_logging
@@ -24,27 +24,28 @@ COMMANDS = {
 }
 
 
-def build_parser() -> argparse.ArgumentParser:
+def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="prefixgate",
         description="Route each LLM request to the worker that already holds its prefix.",
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('prefixgate')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
+        if name in words:  # Some commands' flags are slow to declare.
+            module.add_arguments(command)
         command.add_argument(
             "--log-level",
             choices=["debug", "info", "warning", "error"],
             default="info",
             help="the least severe messages to log (default: info)",
         )
-    return parser
+    return parser.parse_args(words)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    args = parse(sys.argv[1:] if argv is None else argv)
     configure_logging(args.log_level)
     if os.getpid() == 1:  # In a container. Such a process ignores a signal that it does not handle.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

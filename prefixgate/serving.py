@@ -6,7 +6,9 @@ import logging
 import math
 import resource
 import socket
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
@@ -132,6 +134,12 @@ def _calm_collector() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
+
+
+def do_without_torch() -> None:
+    """Where torch is installed, transformers imports it for a mere tokenizer: 3 s and 240 MB."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)
 
 
 def raise_open_file_limit() -> None:

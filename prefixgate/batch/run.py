@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from prefixgate.batch.journal import Journal, open_journal
 from prefixgate.errors import UserError
+from prefixgate.serving import do_without_torch
 from router.batch.lines import Line, scan
 from router.batch.runner import Totals, run_batch
 from router.batch.sender import Result
@@ -24,6 +25,7 @@ def run_file(settings: Settings, source: Path, output: Path, tenant: str | None,
     try:
         lines = _checked_lines(source)
         _check_output(source, output)
+        do_without_torch()
         with open_journal(source, output) as journal:
             totals, seconds = uvloop.run(_run(settings, source, lines, journal, tenant, sort))
             journal.write_out((line.custom_id for line in lines), output)

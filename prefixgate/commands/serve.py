@@ -53,7 +53,7 @@ def gateway_flags(args: Namespace) -> dict[str, object]:
 def run(args: Namespace) -> None:
     from prefixgate.config.load import config_file, load_settings
     from prefixgate.config.watch import Watcher
-    from prefixgate.serving import available_port, serve_app
+    from prefixgate.serving import available_port, do_without_torch, serve_app
 
     flags = gateway_flags(args) | fleet_flags(args) | {"processes": args.processes}
     file = config_file(args.config, os.environ)
@@ -61,6 +61,7 @@ def run(args: Namespace) -> None:
     settings = watcher.settings
     available_port(settings.host, settings.port)
     watcher.listen()
+    do_without_torch()
 
     # These are slow to import, so mistakes are reported first.
     from prefixgate.supervisor import Supervisor

@@ -1,7 +1,10 @@
 """Run a gateway and local workers, in one command."""
 
+from __future__ import annotations
+
 import os
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
 from prefixgate.commands.serve import add_gateway_arguments, gateway_flags
 from prefixgate.commands.worker import (
@@ -13,7 +16,9 @@ from prefixgate.commands.worker import (
     require_torch,
 )
 from prefixgate.errors import UserError
-from worker.settings import WorkerOptions
+
+if TYPE_CHECKING:
+    from worker.settings import WorkerOptions
 
 WORKER_OPTIONS = ("device", "dtype", "cache_tokens")
 
@@ -37,6 +42,7 @@ def run(args: Namespace) -> None:
     from prefixgate.local import launch
     from prefixgate.profiles import read_profile
     from prefixgate.serving import available_port
+    from worker.settings import WorkerOptions
 
     if args.workers < 1:
         raise UserError("--workers should be at least 1")

@@ -1,31 +1,43 @@
 """Run one model server with a prefix cache."""
 
+from __future__ import annotations
+
 import os
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prefixgate.errors import UserError, summary
-from worker.settings import EmulationOptions, WorkerOptions
+
+if TYPE_CHECKING:
+    from worker.settings import EmulationOptions, WorkerOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHUTDOWN = 120.0  # Seconds that open requests get to finish, as at the gateway by default.
 KEY_VARIABLE = "PREFIXGATE_WORKER_API_KEY"  # Not a flag, which anyone could read in `ps`.
-FLAGS = [name for name in WorkerOptions.model_fields if name not in ("model", "api_key")]
 TORCH_OPTIONS = ("device", "dtype", "eager", "threads")
 LOAD_ERRORS = (OSError, ValueError, RuntimeError, ImportError)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    from worker.settings import EmulationOptions
+
     parser.epilog = f"Set {KEY_VARIABLE} to have the worker demand that key."
     parser.add_argument(
         "--model",
         help="a Hugging Face name or a folder. With --emulate, only its tokenizer is used "
         f"(default there: {DEFAULT_MODEL})",
     )
-    add_option_flags(parser, FLAGS)
+    add_option_flags(parser, _option_flags())
     add_emulation_flags(parser, EmulationOptions.model_fields)
+
+
+def _option_flags() -> list[str]:
+    from worker.settings import WorkerOptions
+
+    return [name for name in WorkerOptions.model_fields if name not in ("model", "api_key")]
 
 
 def add_emulation_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
@@ -39,6 +51,8 @@ def add_emulation_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
 
 def add_option_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
     """One flag for each of these worker options, which supply the help and the checks."""
+    from worker.settings import EmulationOptions, WorkerOptions
+
     for name in names:
         option = (WorkerOptions.model_fields | EmulationOptions.model_fields)[name]
         default = "" if option.default is None else f"Default: {option.default}."
@@ -64,8 +78,9 @@ def run(args: Namespace) -> None:
 
 def _read_options(args: Namespace) -> WorkerOptions:
     from prefixgate.config.load import load_options
+    from worker.settings import WorkerOptions
 
-    flags = {name: getattr(args, name) for name in FLAGS}
+    flags = {name: getattr(args, name) for name in _option_flags()}
     flags |= {"model": args.model or DEFAULT_MODEL, "api_key": os.environ.get(KEY_VARIABLE) or None}
     try:
         return load_options(WorkerOptions, flags)
@@ -77,6 +92,7 @@ def _read_options(args: Namespace) -> WorkerOptions:
 
 def read_emulation(args: Namespace) -> EmulationOptions | None:
     from prefixgate.config.load import load_options
+    from worker.settings import EmulationOptions
 
     flags = {name: getattr(args, name, None) for name in EmulationOptions.model_fields}
     for name in TORCH_OPTIONS if args.emulate else flags:
@@ -103,12 +119,13 @@ def _serve_model(options: WorkerOptions) -> None:
 
 def _emulate(options: WorkerOptions, emulation: EmulationOptions) -> None:
     from prefixgate.profiles import read_profile
-    from prefixgate.serving import available_port, serve_apps
+    from prefixgate.serving import available_port, do_without_torch, serve_apps
 
     profile = read_profile(emulation.profile).faster(emulation.speedup)
     ports = [options.port and options.port + index for index in range(emulation.count)]
     for port in ports:
         available_port(options.host, port)
+    do_without_torch()
 
     from router.tokenizer.model import ModelTokenizer
     from worker.emulation.server import emulated_apps

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from prefixgate.cli import build_parser
+from prefixgate.cli import parse
 from prefixgate.config.load import load_options, load_settings
 from tests.deploy.chart import (
     EVERY_OPTION,
@@ -46,7 +46,7 @@ def process(objects, name):
 
 def settings_of(objects, name, folder):
     command, environ = process(objects, name)
-    args = build_parser().parse_args(command[1:])
+    args = parse(command[1:])
     (folder / "config.yaml").write_text(decoded(objects["Secret", "settings"])["config.yaml"])
     return load_settings(str(folder / "config.yaml"), environ, {"host": args.host})
 
@@ -103,7 +103,7 @@ def test_with_the_users_secrets_every_rendering_is_the_same(tmp_path):
 
 def test_a_pool_overrides_its_defaults_even_with_zero_and_false(objects):
     command, _ = process(objects, "pool-own")
-    args = vars(build_parser().parse_args(command[1:]))
+    args = vars(parse(command[1:]))
     flags = {name: args[name] for name in ("model", "cache_tokens", "cache_events")}
     options = load_options(WorkerOptions, flags)
     assert (options.cache_tokens, options.cache_events) == (4096, False)

@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from prefixgate.cli import build_parser
+from prefixgate.cli import parse
 from prefixgate.config.load import load_settings
 from tests.tools import ROOT
 
@@ -20,7 +20,7 @@ def test_the_gateway_has_the_address_and_key_of_the_workers_and_of_redis():
     gateway, worker, redis = map(services().get, ["gateway", "worker", "redis"])
     environ = {name: value for name, value in gateway["environment"].items() if value}
     settings = load_settings(None, environ, {"host": "0.0.0.0"})
-    args = build_parser().parse_args(["worker", *worker["command"]])
+    args = parse(["worker", *worker["command"]])
 
     assert [source.url for source in settings.discovery.dns] == ["http://worker:8100"]
     assert (args.port, args.cache_events) == (None, "true")

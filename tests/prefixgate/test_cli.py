@@ -21,7 +21,7 @@ def test_version_and_help_import_nothing_heavy():
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert result.stdout == f"prefixgate {version('prefixgate')}\n"
     assert "prefixgate.cli" in imported
-    assert not imported & {"torch", "transformers", "numpy", "uvicorn", "aiohttp", "fastapi"}
+    assert not imported & {"torch", "transformers", "numpy", "uvicorn", "aiohttp", "pydantic"}
 
 
 @pytest.mark.parametrize("command", COMMANDS)
