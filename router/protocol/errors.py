@@ -44,9 +44,10 @@ def unknown_model(name: str, served: list[str]) -> ApiError:
     return ApiError(404, message, code="model_not_found", param="model")
 
 
-def prompt_too_long(tokens: int, limit: int) -> ApiError:
+def prompt_too_long(tokens: int, limit: int, at_least: bool = False) -> ApiError:
     message = (
         f"This model's maximum context length is {limit} tokens, "
-        f"but the request needs {tokens}. Shorten the prompt or ask for fewer tokens."
+        f"but the request needs {'at least ' if at_least else ''}{tokens}. "
+        "Shorten the prompt or ask for fewer tokens."
     )
     return ApiError(400, message, code="context_length_exceeded")

@@ -1,5 +1,6 @@
 """From a request's headers and body to the job that scheduling sees."""
 
+import math
 import re
 import secrets
 import time
@@ -71,7 +72,7 @@ class Intake:
             prompt = Prompt(len(exchange.body) // BYTES_PER_TOKEN, b"", exact=False)
         else:
             known = exchange.offline.prompt if exchange.offline else None
-            prompt = known or await reader.read(readable, api.chat, namespace)
+            prompt = known or await reader.read(readable, api.chat, namespace, _worth_reading(pool))
         # Asking for zero logprobs is still asking.
         reads_cache = readable is not None and all(
             fields.get(n) is None or fields[n] is False for n in CACHE_SKIPPING_FIELDS
@@ -153,8 +154,13 @@ def _other_keys(fields: Fields) -> list[str]:
     return [f"{name}={fields[name]!r}" for name in CACHE_KEY_FIELDS if fields.get(name)]
 
 
+def _worth_reading(pool: Pool) -> float:
+    """Enough tokens to tell most clients by how much their prompt is too long."""
+    return 2 * ((pool.model and pool.model.context_tokens) or math.inf)
+
+
 def _check_length(tokens: int, pool: Pool) -> None:
     # Near the limit the worker decides: its count is the one that matters.
     limit = pool.model.context_tokens if pool.model else None
     if limit and tokens > limit + limit // 16:
-        raise prompt_too_long(tokens, limit)
+        raise prompt_too_long(tokens, limit, at_least=tokens > _worth_reading(pool))

@@ -11,6 +11,7 @@ partial page gets a checkpoint too, the tip, from which the next turn carries on
 only on the bytes that its key digests, so checkpoints made by different requests fit together.
 """
 
+import math
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from router.tokenizer.encoders import Encoder
 PAGE_BYTES = 2048
 TIP_STEP = 64
 """Tips end at multiples of this, so that a few probes find one."""
+_INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))
 _ENTRY_BYTES = 420
 """Python's own cost of one entry: its key, its objects and its slot in the table."""
 
@@ -41,6 +43,15 @@ class Checkpoint(NamedTuple):
     @property
     def size(self) -> int:
         return _ENTRY_BYTES + len(self.carry) + len(self.output)
+
+
+class Limits(NamedTuple):
+    """What keeps a huge prompt cheap, for a reader that can do without its exact tokens."""
+
+    token_bytes: float = math.inf
+    """Past this many, the rest is left unread."""
+    piece_bytes: float = math.inf
+    """Text that goes on this long with no safe cut is cut anyway."""
 
 
 class CheckpointCache:
@@ -79,7 +90,9 @@ class Encoding:
         data: bytes,
         fold: Fold,
         carry: bytes = b"",
+        limits: Limits | None = None,
     ) -> None:
+        self._limits = limits or Limits()
         self._cache, self._encoder, self._data, self._fold = cache, encoder, data, fold
         # Every key starts with this, so not even a clash of the fast digest crosses namespaces.
         self._scope = blake2b(ascii((encoder.name, namespace)).encode(), digest_size=16).digest()
@@ -94,7 +107,11 @@ class Encoding:
     @property
     def is_small(self) -> bool:
         """Whether `finish` would be brief enough for an event loop."""
-        return len(self._data) - self._at.cut <= self._encoder.inline_bytes
+        return self._is_over or len(self._data) - self._at.cut <= self._encoder.inline_bytes
+
+    @property
+    def _is_over(self) -> bool:
+        return self._at.token_bytes > self._limits.token_bytes
 
     def take_turn(self) -> bool:
         """Encode a few pages, holding the GIL. False if the rest is better left to `finish`."""
@@ -111,15 +128,16 @@ class Encoding:
         """The size of the whole prompt's packed tokens, and all the fold's output."""
         size, hold_gil = len(self._data), self.is_small
         self._add_pages(size, hold_gil)
-        tip_end = size - size % TIP_STEP
-        tip = [self._checkpoint(tip_end, hold_gil)] if tip_end > self._offset else []
-        self._cache.keep(self._pages + tip)
-        self._encode_to(size, hold_gil, self._encoder.tail)
+        if not self._is_over:
+            tip_end = size - size % TIP_STEP
+            tip = [self._checkpoint(tip_end, hold_gil)] if tip_end > self._offset else []
+            self._cache.keep(self._pages + tip)
+            self._encode_to(size, hold_gil, self._encoder.tail)
         paged = [checkpoint.output for _, checkpoint in self._pages]
         return self._at.token_bytes, b"".join([self._start.output, *paged, self._unpaged])
 
-    def _add_pages(self, limit: int, hold_gil: bool) -> None:
-        while (end := self._offset + PAGE_BYTES) <= limit:
+    def _add_pages(self, stop: int, hold_gil: bool) -> None:
+        while (end := self._offset + PAGE_BYTES) <= stop and not self._is_over:
             self._pages.append(self._checkpoint(end, hold_gil))
             self._key, self._offset, self._unpaged = self._pages[-1][0], end, b""
 
@@ -143,7 +161,10 @@ class Encoding:
                 return
 
     def _checkpoint(self, end: int, hold_gil: bool) -> tuple[bytes, Checkpoint]:
-        cut = self._encoder.last_cut(self._data[self._offset : end])
+        page = self._data[self._offset : end]
+        cut = self._encoder.last_cut(page)
+        if cut is None and end - self._at.cut > self._limits.piece_bytes:
+            cut = len(page.rstrip(_INSIDE_A_CHARACTER)) - 1
         if cut is not None and self._offset + cut > self._at.cut:
             self._encode_to(self._offset + cut, hold_gil)
         at = self._at

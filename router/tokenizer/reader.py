@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import math
 from typing import Any, NamedTuple
 
 from router.protocol.errors import ApiError
 from router.protocol.request import Fields
 from router.tokenizer.blocks import TOKEN_BYTES, BlockHasher, cut_blocks, pack_tokens
 from router.tokenizer.canonical import canonical_chat, canonical_value
-from router.tokenizer.checkpoints import CheckpointCache, Encoding
+from router.tokenizer.checkpoints import CheckpointCache, Encoding, Limits
 from router.tokenizer.dialect import VLLM, Dialect
 from router.tokenizer.encoders import Encoder, RawEncoder
 from router.tokenizer.model import ModelTokenizer, adds_special_tokens, utf8
@@ -16,6 +17,8 @@ from router.tokenizer.prompt import Prompt
 
 log = logging.getLogger(__name__)
 
+_LONGEST_PIECE = 2**20
+"""A tokenizer needs about a hundred times a piece's size in memory."""
 _INLINE_MESSAGES = 2000
 """Rendering more than this would hold the event loop for milliseconds."""
 
@@ -42,15 +45,22 @@ class PromptReader:
         self._dialect = dialect
         self._turns = asyncio.Lock()
 
-    async def read(self, fields: Fields, chat: bool, namespace: tuple[str, ...]) -> Prompt:
-        """Never refuses a body: whether it is valid is for the worker to say."""
+    async def read(
+        self, fields: Fields, chat: bool, namespace: tuple[str, ...], most_tokens: float = math.inf
+    ) -> Prompt:
+        """Never refuses a body: whether it is valid is for the worker to say.
+
+        It stops tokenizing soon after `most_tokens`.
+        """
         messages = fields.get("messages")
         if isinstance(messages, list) and len(messages) > _INLINE_MESSAGES:
             data, encoder, exact = await asyncio.to_thread(self._source, fields, chat)
         else:
             data, encoder, exact = self._source(fields, chat)
         root = self._hasher.root(*namespace)
-        encoding = Encoding(self.cache, namespace, encoder, data, self._hasher.fold, root)
+        is_raw = isinstance(encoder, RawEncoder)  # It is quick, and its count is only a guess.
+        limits = None if is_raw else Limits(most_tokens * TOKEN_BYTES, _LONGEST_PIECE)
+        encoding = Encoding(self.cache, namespace, encoder, data, self._hasher.fold, root, limits)
         size, hashes = encoding.finish() if encoding.is_small else await self._gently(encoding)
         return self._truncated(Prompt(size // TOKEN_BYTES, hashes, exact), fields)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from router.tokenizer.blocks import BlockHasher, pack_tokens
 from router.tokenizer.checkpoints import PAGE_BYTES, TIP_STEP
 from router.tokenizer.dialect import SGLANG
+from router.tokenizer.encoders import TextEncoder
 from router.tokenizer.prompt import Prompt
 from router.tokenizer.reader import PromptReader
 from tests.router.tokenizer.samples import chat, prose
@@ -195,3 +196,18 @@ bodies = st.fixed_dictionaries(
 def test_no_body_makes_it_raise(tokenizer_named, fields, is_chat):
     prompt = asyncio.run(reader_of(tokenizer_named("llama")).read(fields, is_chat, SPACE))
     assert len(prompt.hashes) == prompt.tokens // 16 * 8
+
+
+@pytest.mark.parametrize("unit", ["the cat ", "ab", "é", "你好", "🙂"])
+async def test_a_huge_prompt_is_read_only_a_little_past_the_limit(smollm, unit, monkeypatch):
+    def watched(self, piece, *options):
+        pieces.append(len(piece))
+        return encode(self, piece, *options)
+
+    pieces, encode = [], TextEncoder.encode
+    monkeypatch.setattr(TextEncoder, "encode", watched)
+    monkeypatch.setattr("router.tokenizer.reader._LONGEST_PIECE", 10_000)
+    reader, fields = reader_of(smollm), {"prompt": "x" + unit * 10**6}
+    prompt = await reader.read(fields, False, (), most_tokens=20_000)
+    assert 20_000 < prompt.tokens < 40_000 and prompt.exact
+    assert max(pieces) <= 10_000 + PAGE_BYTES and sum(pieces) < 100_000
