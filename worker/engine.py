@@ -128,11 +128,6 @@ class Engine:
             self._ended.append(generation)
 
     @property
-    def waiting_tokens(self) -> int:
-        unfinished = [*self.scheduler.prefilling, *self.scheduler.waiting]
-        return sum(sequence.length - sequence.computed for sequence in unfinished)
-
-    @property
     def used_tokens(self) -> int:
         return (self.cache.capacity - self.cache.available) * self.scheduler.block_size
 

@@ -157,6 +157,5 @@ def _describe(engine: Engine, model: str, source: str, publisher: Publisher | No
         max_running=engine.scheduler.max_running,
         running=engine.scheduler.running,
         waiting=len(engine.scheduler.waiting),
-        waiting_tokens=engine.waiting_tokens,
         used_tokens=engine.used_tokens,
     )

@@ -21,7 +21,5 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     max_running: int | None = None
     running: int = 0
     waiting: int = 0
-    waiting_tokens: int = 0
-    """Prompt tokens that the worker has accepted and not yet computed."""
     used_tokens: int = 0
     """Cache held by running requests."""

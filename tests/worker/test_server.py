@@ -251,7 +251,7 @@ async def test_health_answers_during_prefill_and_a_stream_waits_for_its_token(wo
     await eventually(lambda: worker.metric("running"))
     assert (await worker.http.get("/health")).status_code == 200
     info = await worker.info()
-    assert (info["waiting_tokens"], info["used_tokens"], opening.done()) == (600, 608, False)
+    assert (info["used_tokens"], opening.done()) == (608, False)
     gate.release(2)
     assert [chunk.usage.completion_tokens async for chunk in await opening] == [1]
 
