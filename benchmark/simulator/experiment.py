@@ -20,7 +20,8 @@ KNEE_PRECISION = 1.03
 KNEE_RANGE = 2**10
 """The search gives up this many times above or below where it began."""
 
-_workload = functools.cache(make_workload)
+shared_workload = functools.cache(make_workload)
+"""Processes that are forked after a file is read share it."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Arm:
     shuffle: bool = True
 
     def run(self) -> Run:
-        workload, setup = _workload(self.workload, self.shuffle), self.setup
+        workload, setup = shared_workload(self.workload, self.shuffle), self.setup
         simulation = Simulation(workload, find_policy(self.policy), self.load, setup, self.seed)
         conditions: dict[str, int | float | str] = {
             "workers": setup.workers,

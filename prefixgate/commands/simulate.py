@@ -113,10 +113,10 @@ def _sweep(
     experiment: Experiment, args: Namespace, policies: list[str], notes: list[str]
 ) -> list[Run]:
     from benchmark.simulator.conditions import Setup
-    from benchmark.simulator.experiment import Arm
+    from benchmark.simulator.experiment import Arm, shared_workload
     from benchmark.simulator.suite import LOAD_FACTORS
 
-    workload = lab.read_workload(args)
+    workload = shared_workload(args.workload, not args.no_shuffle)
     loads, runs = lab.read_loads(args, workload), []
     if workload.count and (rate := loads[0].rate) and not (args.duration or args.requests):
         seconds = workload.count * workload.mean_turns / rate
