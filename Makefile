@@ -20,7 +20,7 @@ run: install
 	@exec $(BIN)/prefixgate up $(ARGS)
 
 test: tools lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
