@@ -28,12 +28,12 @@ tenants:         # each has its own keys, limits and cache: see docs/tenants.md
   #   max_priority: 0
   #   cache_group: partners      # tenants of one group share their cache
 admin_key: null  # for /admin and /metrics
-allow_public_without_keys: false
+allow_public_without_keys: false  # true lets a gateway with no keys listen beyond loopback
 
 pins:            # prompts kept in every worker's cache: see docs/fleet.md
-  # - system: You are a careful assistant.   # or messages, and either with tools
-  #   model: my-model                        # default: each worker's own
-  #   tenants: [acme]                        # default: all
+  # - system: You are a careful assistant. Check each fact, and say so when you are not sure.
+  #   model: my-model            # default: each worker's own
+  #   tenants: [acme]            # default: all
 
 tokenizer: null  # a Hugging Face name or a folder; null uses the model that the workers name
 policy: prefix   # docs/policies.md lists the others
@@ -79,8 +79,8 @@ health:
 
 timeouts:
   connect: 3        # to open a connection to a worker
-  first_byte: 1800  # until a worker starts to answer; covers all of an unstreamed response
-  idle: 120         # of silence once a response has started
+  first_byte: 1800  # until a stream's first output, or for all of an unstreamed response
+  idle: 120         # of silence within a stream; one that makes progress is never cut
   body: 60          # for a client to send its whole request; then it gets a 408
   shutdown: 120     # for open requests to finish after SIGTERM or Ctrl-C
 
