@@ -51,10 +51,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         COMMANDS[args.command].run(args)
+        sys.stdout.flush()
     except UserError as error:
         for problem in str(error).splitlines():
             print(f"prefixgate: {problem}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # As with `| head`. Python would try to flush again at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0

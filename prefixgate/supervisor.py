@@ -58,17 +58,17 @@ class Supervisor:
     def _replenish(self, listener: socket.socket, folder: Path) -> None:
         # Held back, a signal can neither miss a new gateway nor find it with our handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        for number, gateway in list(self._gateways.items()):
+        for place, gateway in list(self._gateways.items()):
             if (status := gateway.exitcode) is not None:
                 log.error("Gateway process %s %s: starting another", gateway.pid, ending(status))
-                del self._gateways[number]
+                del self._gateways[place]
         count = self._settings.processes
-        for number in () if self._stopping else range(count) - self._gateways.keys():
-            siblings = Siblings(folder, number, count)
+        while (vacant := range(count) - self._gateways.keys()) and not self._stopping:
+            siblings = Siblings(folder, min(vacant), count)
             fork = multiprocessing.get_context("fork")
             gateway = fork.Process(target=self._serve, args=(listener, siblings, os.getpid()))
             gateway.start()
-            self._gateways[number] = gateway
+            self._gateways[siblings.number] = gateway
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
     def _serve(self, listener: socket.socket, siblings: Siblings, parent: int) -> None:

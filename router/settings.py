@@ -6,7 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from router.fleet.settings import Discovery, HealthSettings, WorkerSettings
 from router.policies import find_policy
@@ -91,7 +91,7 @@ class Limits(Section):
 
 class BatchSettings(Section):
     folder: str | None = None
-    owner_url: BaseUrl | None = None
+    owner_url: Annotated[BaseUrl | None, BeforeValidator(lambda url: url or None)] = None
     tenant_bytes: int = Field(default=10 * 2**30, gt=0)
 
     @model_validator(mode="after")

@@ -2,10 +2,12 @@
 
 import argparse
 import asyncio
+import os
 import shlex
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import aiohttp
 import uvloop
@@ -61,7 +63,9 @@ async def _started(
 ) -> AsyncIterator[Router]:
     port, flags = unused_port(), " ".join(f"--worker {url}" for url in urls)
     line = command.format(port=port, workers=" ".join(urls), worker_flags=flags)
-    process = await asyncio.create_subprocess_exec(*shlex.split(line))
+    state = TemporaryDirectory()  # For a usage log, which costs CPU and is not the user's traffic.
+    environ = os.environ | {"XDG_STATE_HOME": state.name}
+    process = await asyncio.create_subprocess_exec(*shlex.split(line), env=environ)
     router = Router(session, port, process.pid)
     try:
         async with asyncio.timeout(120):
@@ -74,6 +78,7 @@ async def _started(
     finally:
         process.terminate()
         await process.wait()
+        state.cleanup()
 
 
 def run_benchmark(compare: Comparison, usage: str | None) -> None:

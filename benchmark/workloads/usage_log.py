@@ -1,5 +1,6 @@
 """A gateway's own usage log, as a trace of its traffic."""
 
+import logging
 from pathlib import Path
 from statistics import median_low
 
@@ -13,8 +14,7 @@ from router.accounting.reading import UnreadableLog, read_records
 from router.accounting.record import TracedRecord
 from router.tokenizer.blocks import count_blocks, cut_blocks, hash_at
 
-TURNED_AWAY = ("queue_full", "queue_timeout", "no_worker")
-"""These never ran, but they were demand, which another fleet might have met."""
+log = logging.getLogger(__name__)
 
 
 def usage(
@@ -33,8 +33,7 @@ def usage(
         records = [
             record
             for record in read_records([path], TracedRecord, since, until)
-            if (record.ran or record.error in TURNED_AWAY) and not record.batch
-            if model in (None, record.model)
+            if _is_demand(record) and model in (None, record.model)
         ]
     except UnreadableLog as error:
         raise WorkloadError(str(error)) from None
@@ -43,13 +42,19 @@ def usage(
     usual_output = median_low([r.output_tokens for r in records if r.outcome == "ok"] or [1])
     requests: list[Request] = []
     for record, answer in zip(records, _answers(records, size), strict=True):
-        tokens = min(max(record.prompt_tokens, 1), max_tokens)
+        tokens = min(record.prompt_tokens, max_tokens)
         hashes = _fitted(record.blocks, tokens // size, len(requests))
         output = max(record.output_tokens if record.ran else usual_output, 1)
         whole = count_blocks(record.blocks) == tokens // size
         following = np.frombuffer(answer if whole else b"", np.uint64)
         requests.append(Request(record.time.timestamp(), tokens, hashes, output, following))
     return replay("usage", size, requests, loop, shuffle)
+
+
+def _is_demand(record: TracedRecord) -> bool:
+    """Those that were turned away, or gave up waiting, count: another fleet might serve them."""
+    unserved = record.outcome in ("cancelled", "error") or record.error == "queue_full"
+    return (record.ran or unserved) and record.prompt_tokens > 0 and not record.batch
 
 
 def _traced(path: Path, records: list[TracedRecord]) -> list[TracedRecord]:
@@ -61,6 +66,8 @@ def _traced(path: Path, records: list[TracedRecord]) -> list[TracedRecord]:
         raise WorkloadError(f"{path} has several models: add model= and one of {sorted(models)}")
     if len({record.block_size for record in traced}) > 1:
         raise WorkloadError(f"tree.block_size changes within {path}: narrow it with since or until")
+    if untraced := len(records) - len(traced):
+        log.warning("%s: left out %d requests that have no block hashes", path, untraced)
     return traced
 
 
@@ -74,7 +81,10 @@ def _fitted(blocks: bytes, count: int, seed: int) -> Hashes:
 
 
 def _answers(records: list[TracedRecord], size: int) -> list[bytes]:
-    """The blocks of each answer that a later prompt went on from, as its hit shows."""
+    """The blocks of each answer that a later prompt went on from, as its hit shows.
+
+    Where a hit runs past the end of an earlier prompt, what follows was that prompt's answer.
+    """
     answers = [b""] * len(records)
     ending_at: dict[bytes, int] = {}
     for number, record in enumerate(records):

@@ -61,7 +61,9 @@ def _fetch(url: str) -> Any:
 def render(status: dict[str, Any]) -> str:
     workers = status["workers"]
     rows = [row for worker in workers for row in _rows(worker)]
-    remarks = status["problems"] + [remark for worker in workers for remark in _remarks(worker)]
+    remarks = status.get("problems", []) + [
+        remark for worker in workers for remark in _remarks(worker)
+    ]
     parts = [
         f"Policy: {status['policy']}   Redis: {status['redis']}   Held: {status['held']}",
         table(HEADINGS, rows, FIGURES) if rows else "There are no workers.",
@@ -73,7 +75,7 @@ def render(status: dict[str, Any]) -> str:
 def _rows(worker: dict[str, Any]) -> Iterator[tuple[str, ...]]:
     """One for each data-parallel rank."""
     engine, models = worker["engine"] or "-", ", ".join(worker["models"]) or "-"
-    labels = ",".join(f"{name}={value}" for name, value in worker["labels"].items()) or "-"
+    labels = ",".join(f"{name}={value}" for name, value in worker.get("labels", {}).items()) or "-"
     state = {None: "up", "draining": "draining"}.get(worker["problem"], "down")
     for rank in worker["ranks"]:
         mode = f"{rank['view']}, {worker['matching']}"

@@ -34,13 +34,15 @@ class Accounts:
         if self._tracing:
             self._tracing.begin(exchange)
 
-    def settle(self, exchange: Exchange) -> None:
-        record = self._record(exchange)
-        self.metrics.add(record, exchange)
+    def record(self, exchange: Exchange) -> None:
+        record = self._describe(exchange)
         if self._tracing:
             self._tracing.end(exchange, record)
+        if exchange.will_be_repeated:
+            return
+        self.metrics.add(record, exchange)
         # Otherwise anyone, without a key, could push the real records out of the log.
-        if exchange.tenant or exchange.caller is not None:
+        if exchange.is_authenticated:
             self.log.add(record)
             self._activity.add(record)
 
@@ -50,7 +52,7 @@ class Accounts:
         if self._tracing:
             self._tracing.close()
 
-    def _record(self, exchange: Exchange) -> Record:
+    def _describe(self, exchange: Exchange) -> Record:
         job, duration = exchange.job, time.monotonic() - exchange.arrived
         record = (TracedRecord if self._block_size else Record)(
             format=FORMAT,
@@ -63,6 +65,7 @@ class Accounts:
             error=exchange.error,
             batch=exchange.offline is not None,
             attempts=exchange.attempts,
+            held=round(exchange.held, DIGITS),
             duration=round(duration, DIGITS),
         )
         if job is None:
@@ -70,8 +73,6 @@ class Accounts:
         record.streamed, record.prompt_tokens = job.streamed, job.prompt.tokens
         if isinstance(record, TracedRecord):
             record.block_size, record.blocks = self._block_size, job.prompt.hashes
-        started = exchange.placement.started if exchange.placement else time.monotonic()
-        record.held = round(started - job.arrived, DIGITS)
         self._add_worker(record, exchange)
         return record
 
@@ -87,7 +88,8 @@ class Accounts:
             record.ttft = round(first_token - exchange.arrived, DIGITS)
         if counts := exchange.counts:
             record.prompt_tokens, record.output_tokens = counts.prompt, counts.output
-            record.cached_tokens = counts.cached and min(counts.cached, counts.prompt)
+            if counts.cached is not None:
+                record.cached_tokens = min(counts.cached, counts.prompt)
             record.predicted_tokens = min(placement.predicted, counts.prompt)
             saved = self._policy.prefill_time(placement.target, record.hit)
             record.prefill_saved = round(saved, DIGITS)

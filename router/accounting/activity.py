@@ -116,7 +116,8 @@ class Activity:
             return
         async with _unless_redis_fails(), self._reading:
             while pulses := await self._store.pulses_after(self._cursor):
-                for self._cursor, packed in pulses:
+                for position, packed in pulses:
+                    self._cursor = position
                     pulse = msgspec.msgpack.decode(packed, type=Pulse)
                     if pulse.gateway != self._name:
                         self._absorb(pulse)

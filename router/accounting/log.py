@@ -3,8 +3,10 @@
 import contextlib
 import fcntl
 import logging
+import math
 import os
 import secrets
+import select
 import threading
 import time
 from pathlib import Path
@@ -21,7 +23,8 @@ LONGEST_BACKLOG = 32 * 2**20
 """In bytes. While nothing can be written, records past this are dropped and counted."""
 FILES = 16
 """A folder's allowance is spread over this many, so that little is deleted at a time."""
-CLOSING_PATIENCE = 5.0
+PATIENCE = 5.0
+"""For one write, before it counts as stuck."""
 STDOUT = 1
 
 _encode_into = msgspec.json.Encoder().encode_into
@@ -31,7 +34,9 @@ class UsageLog:
     def __init__(self, settings: UsageSettings, shared: bool) -> None:
         """`shared` says that other processes write to the same standard output."""
         self.dropped = 0
-        self.problem: str | None = None
+        self._error: str | None = None
+        self._writing_since = math.inf
+        self._unwritten = bytearray()
         self._on = settings.output != "none"
         self._sink = _Stdout(shared) if settings.output == "stdout" else _Folder(settings)
         self._backlog = bytearray()
@@ -39,6 +44,13 @@ class UsageLog:
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="usage log", daemon=True)
         self._thread.start()
+
+    @property
+    def problem(self) -> str | None:
+        stuck = time.monotonic() > self._writing_since + PATIENCE
+        return (
+            "a write is stuck: check the disk, or what reads the output" if stuck else self._error
+        )
 
     def add(self, record: Record) -> None:
         if not self._on:
@@ -52,37 +64,44 @@ class UsageLog:
 
     def close(self) -> None:
         self._closing.set()
-        self._thread.join(CLOSING_PATIENCE)
+        self._thread.join(PATIENCE)
+        if lost := self._unwritten.count(b"\n") + self._backlog.count(b"\n"):
+            log.error("Up to %d usage records are lost: %s", lost, self.problem)
 
     def _run(self) -> None:
-        unwritten, last = bytearray(), False
+        last = False
         while not last:
             last = self._closing.wait(INTERVAL)
             # What failed before goes first, and to the same file, so that no line is torn.
-            if unwritten and not self._write(unwritten):
+            if self._unwritten and not self._write():
                 continue
             with self._lock:
-                unwritten, self._backlog = self._backlog, bytearray()
-            if unwritten:
+                self._unwritten, self._backlog = self._backlog, bytearray()
+            if self._unwritten:
                 self._sink.between_lines()
-                self._write(unwritten)
+                self._write()
 
-    def _write(self, lines: bytearray) -> bool:
+    def _write(self) -> bool:
+        self._writing_since = time.monotonic()
         try:
-            self._sink.write(lines)
+            self._sink.write(self._unwritten)
         except OSError as error:
-            if not self.problem:
+            if not self._error:
                 log.warning("Usage records cannot be written, and wait in memory: %s", error)
-            self.problem = str(error)
-            return False
-        self.problem = None
-        return True
+            self._error = str(error)
+        else:
+            self._error = None
+        self._writing_since = math.inf
+        return not self._unwritten
 
 
 def _write_out(descriptor: int, lines: bytearray) -> None:
     """Leaves in `lines` whatever an error kept from being written."""
     while lines:
-        del lines[: os.write(descriptor, lines)]
+        try:
+            del lines[: os.write(descriptor, lines)]
+        except BlockingIOError:  # Whoever started us may have left the pipe non-blocking.
+            select.select([], [descriptor], [])
 
 
 class _Stdout:

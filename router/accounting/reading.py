@@ -7,8 +7,9 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
+from io import BufferedIOBase
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -17,6 +18,7 @@ from router.accounting.record import FORMAT, Record
 log = logging.getLogger(__name__)
 
 AGE_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+NOT_A_RECORD = (msgspec.DecodeError, UnicodeError, RecursionError)
 STDIN = Path("-")
 
 Shape = TypeVar("Shape", bound=Record)
@@ -24,6 +26,12 @@ Shape = TypeVar("Shape", bound=Record)
 
 class UnreadableLog(Exception):
     """The message names the file and the cause."""
+
+
+class _Complaint(NamedTuple):
+    file: Path
+    lines: int
+    first: str
 
 
 class _Versioned(msgspec.Struct):
@@ -46,64 +54,65 @@ def read_records(
     since: datetime | None = None,
     until: datetime | None = None,
 ) -> Iterator[Shape]:
+    """A gateway's other output may be mixed in, and a crash or a live file ends in half a line."""
+    paths = list(paths)
+    found, complaints = False, list[_Complaint]()
     # A file named twice, as by itself and by its folder, counts once.
     for file in {file.resolve(): file for path in paths for file in _files(path)}.values():
         try:
-            for record in _read(file, shape):
+            for record in _read(file, shape, complaints):
+                found = True
                 if not ((since and record.time < since) or (until and record.time >= until)):
                     yield record
-        except UnicodeError:
-            raise UnreadableLog(f"{file} is not UTF-8 text") from None
         except (OSError, EOFError, zlib.error) as error:
+            if isinstance(error, FileNotFoundError) and file not in paths:
+                continue  # Its gateway has just made room in the folder.
             raise UnreadableLog(f"{file}: {getattr(error, 'strerror', None) or error}") from None
+    for file, lines, first in complaints:
+        if not found:
+            raise UnreadableLog(f"{file} should hold one usage record a line, in UTF-8 ({first})")
+        log.warning("%s: left out %d lines that are not records (%s)", file, lines, first)
 
 
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    if files := sorted([*path.glob("*.jsonl"), *path.glob("*.jsonl.gz")]):
+    packed = (file for file in path.glob("*.jsonl.gz") if not file.with_suffix("").exists())
+    if files := sorted([*path.glob("*.jsonl"), *packed]):
         return files
     raise UnreadableLog(f"{path} holds no usage log: no file there ends in .jsonl")
 
 
-def _open(file: Path) -> TextIO:
+def _open(file: Path) -> BufferedIOBase:
     if file.suffix == ".gz":
-        return gzip.open(file, "rt", encoding="utf-8-sig")
-    return open(sys.stdin.fileno() if file == STDIN else file, encoding="utf-8-sig")
+        return gzip.open(file)
+    return open(sys.stdin.fileno() if file == STDIN else file, "rb")
 
 
-def _read(file: Path, shape: type[Shape]) -> Iterator[Shape]:
-    """A gateway's other output may be mixed in, and a crash or a live file ends in half a line."""
+def _read(file: Path, shape: type[Shape], complaints: list[_Complaint]) -> Iterator[Shape]:
     decode = msgspec.json.Decoder(shape).decode
-    found, skipped, first_problem = False, 0, ""
+    skipped, first_problem = 0, ""
     with _open(file) as lines:
         for number, line in enumerate(lines, start=1):
-            if line.isspace():
-                continue
-            line = line[
-                max(line.find("{"), 0) :
-            ]  # Log collectors put a pod's name or a time first.
+            line = line[max(line.find(b"{"), 0) :]  # Collectors put a pod's name or a time first.
             try:
                 record = decode(line)
-            except (msgspec.DecodeError, RecursionError) as error:
-                _check_format(file, _format_of(line))
-                skipped += 1
-                first_problem = first_problem or f"line {number}: {error}"
+            except NOT_A_RECORD as error:
+                if line.strip():
+                    _check_format(file, _format_of(line))
+                    skipped += 1
+                    first_problem = first_problem or f"line {number}: {error}"
             else:
-                if record.format != FORMAT:
-                    _check_format(file, record.format)
-                found = True
+                _check_format(file, record.format)
                 yield record
-    if skipped and not found:
-        raise UnreadableLog(f"{file} should hold one usage record a line ({first_problem})")
     if skipped:
-        log.warning("%s: left out %d lines that are not records (%s)", file, skipped, first_problem)
+        complaints.append(_Complaint(file, skipped, first_problem))
 
 
-def _format_of(line: str) -> int:
+def _format_of(line: bytes) -> int:
     try:
         return msgspec.json.decode(line, type=_Versioned).format
-    except (msgspec.DecodeError, RecursionError):
+    except NOT_A_RECORD:
         return FORMAT
 
 

@@ -78,6 +78,7 @@ class _Service:
     def hours_a_second(self) -> float:
         """Its busy hours, shared out over each second that a request spent on it."""
         starts, ends = sorted(self.starts), sorted(self.ends)
+        # Where the nth end comes before start n + 1, all that had begun have ended.
         idle = sum(start - end for start, end in zip(starts[1:], ends, strict=False) if start > end)
         spent = sum(map(sub, ends, starts))
         return (ends[-1] - starts[0] - idle) / 3600 / spent if spent else 0.0
@@ -96,6 +97,7 @@ class Statistics:
             group.failed += record.failed
             if record.ran:
                 group.add(record)
+            if record.worker:
                 self._book(group, record)
         self._rates = {worker: each.hours_a_second() for worker, each in self._services.items()}
 
@@ -126,13 +128,21 @@ class Statistics:
             costs += [] if price is None else [share * price]
         # A sum over only some of the workers would make the group look cheap.
         cost = sum(costs) if costs and len(costs) == len(group.busy) else None
-        ttfts = sorted(group.ttfts)
+        ttfts, tokens = sorted(group.ttfts), group.prompt + group.output
         return Figures(
-            *(group.requests, group.failed, group.prompt, group.cached, group.output),
-            _ratio(group.cached, group.reported_prompt),
-            _ratio(group.predicted, group.prompt),
-            *(_percentile(ttfts, 0.5), _percentile(ttfts, 0.99), group.saved, hours, cost),
-            None if cost is None else _ratio(cost * 1e6, group.prompt + group.output),
+            requests=group.requests,
+            failed=group.failed,
+            prompt_tokens=group.prompt,
+            cached_tokens=group.cached,
+            output_tokens=group.output,
+            hit_rate=_ratio(group.cached, group.reported_prompt),
+            predicted_hit_rate=_ratio(group.predicted, group.prompt),
+            ttft_p50=_percentile(ttfts, 0.5),
+            ttft_p99=_percentile(ttfts, 0.99),
+            prefill_saved=group.saved,
+            busy_hours=hours,
+            cost=cost,
+            cost_per_million_tokens=None if cost is None else _ratio(cost * 1e6, tokens),
         )
 
 

@@ -1,5 +1,6 @@
 """OpenTelemetry spans: one for a request, and one within it for each phase."""
 
+import threading
 import time
 
 from opentelemetry import trace
@@ -12,6 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from router.accounting.record import Record
 from router.proxy.exchange import Exchange
 
+CLOSING_PATIENCE = 3.0
 TRACES = "/v1/traces"
 OWN_FIELDS = (
     *("id", "tenant", "outcome", "attempts", "worker", "reason"),
@@ -23,7 +25,9 @@ class Tracing:
     def __init__(self, endpoint: str) -> None:
         resource = Resource.create({"service.name": "prefixgate"})
         # Merged again, so that OTEL_SERVICE_NAME wins.
-        self._provider = TracerProvider(resource=resource.merge(OTELResourceDetector().detect()))
+        self._provider = TracerProvider(
+            resource=resource.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
+        )
         exporter = OTLPSpanExporter(endpoint.removesuffix(TRACES) + TRACES)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("prefixgate")
@@ -47,7 +51,10 @@ class Tracing:
         span.end()
 
     def close(self) -> None:
-        self._provider.shutdown()
+        """A silent collector would hold the exit up for half a minute."""
+        closing = threading.Thread(target=self._provider.shutdown, daemon=True)
+        closing.start()
+        closing.join(CLOSING_PATIENCE)
 
     def _add_phases(self, span: trace.Span, exchange: Exchange) -> None:
         job, placement, now = exchange.job, exchange.placement, time.monotonic()

@@ -69,9 +69,10 @@ def _fleet_metrics(gateway: Gateway) -> Iterator[Metric]:
     yield _gauge("worker_cache_ratio", "How full the tree believes it to be", "worker", cache)
 
     info = GaugeMetricFamily("prefixgate_worker_info", "The worker's labels, to join on")
-    for target, route in fleet.routes.items():
-        labels = {f"label_{name}": value for name, value in route.worker.settings.labels.items()}
-        info.add_sample(info.name, {"worker": target.name} | labels, 1)
+    for worker in fleet.workers.values():
+        labels = {f"label_{name}": value for name, value in worker.settings.labels.items()}
+        for name in {worker.name, *(target.name for target in worker.targets)}:
+            info.add_sample(info.name, {"worker": name} | labels, 1)
     yield info
 
 

@@ -36,7 +36,12 @@ class Siblings:
             writer.write(msgspec.msgpack.encode(samples))
             writer.close()
 
-        async with await asyncio.start_unix_server(answer, self.folder / str(self.number)):
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                server = await asyncio.start_unix_server(answer, self.folder / str(self.number))
+                await stack.enter_async_context(server)
+            except OSError as error:
+                log.error("Scrapes will miss this process: %s: %s", self.folder, error)
             yield
 
     async def merge(self, families: list[Metric]) -> None:

@@ -36,7 +36,8 @@ class Dispatcher:
                 else:
                     self._changed.clear()
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._changed.wait(), RECHECK)
+                        async with asyncio.timeout(RECHECK):
+                            await self._changed.wait()
 
     def _follow_fleet(self) -> None:
         for target in self._lanes.keys() - self._targets:

@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, BinaryIO
 
 from starlette.types import Message
@@ -16,7 +15,6 @@ from router.protocol.errors import ApiError
 from router.protocol.request import ABSENT, Fields, parse_body, with_fields
 from router.proxy.exchange import Exchange, Offline
 from router.proxy.pipeline import Pipeline
-from router.proxy.relay import BUSY
 from router.scheduling.job import Job
 from router.scheduling.ledger import Target
 from router.tenants.tenant import Tenant
@@ -120,14 +118,15 @@ class Sender:
         totals.output_tokens += answer.output
 
     async def _ask(self, line: Line, body: bytes, offline: Offline) -> _Answer:
-        tries = count(1)
-        pause = FIRST_PAUSE
+        tries, pause = 1, FIRST_PAUSE
         while True:
             answer = _Answer()
+            offline = offline._replace(last_try=tries == BUSY_TRIES)
             await self._serve(exchange := self._exchange(line, body, answer, offline))
-            if answer.status not in BUSY or (exchange.placement and next(tries) == BUSY_TRIES):
+            if not exchange.will_be_repeated:
                 answer.take_counts(exchange)
                 return answer
+            tries += exchange.placement is not None
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 

@@ -135,7 +135,8 @@ class Fleet:
             if probed := self._unprobed.pop(worker, None):
                 probed.set()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(worker.probe_wanted.wait(), self._settings.health.interval)
+                async with asyncio.timeout(self._settings.health.interval):
+                    await worker.probe_wanted.wait()
             if worker.draining and not any(t.own_load.requests for t in worker.targets):
                 break
         del self.workers[worker.name]

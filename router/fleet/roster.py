@@ -53,13 +53,20 @@ class Roster:
             raise ApiError(
                 409, f"The name {entry.known_as!r} belongs to {listed.url}.", param="name"
             )
-        order = Order(0, entry.url, False, entry.labels, entry.hourly_cost)
-        self._give(entry.known_as, Order(0) if listed else order)
+        if listed and (entry.labels or entry.hourly_cost is not None):
+            raise ApiError(
+                409, f"A source lists {entry.known_as!r}: set its labels and cost there."
+            )
+        order = Order(
+            self._stamp(entry.known_as), labels=entry.labels, hourly_cost=entry.hourly_cost
+        )
+        order.url = None if listed else entry.url
+        self.merge({entry.known_as: order})
 
     def drain(self, name: str) -> None:
         if name not in self._fleet.workers and name not in self.orders:
             raise ApiError(404, f"There is no worker named {name[:200]!r}.")
-        self._give(name, Order(0, drain=True))
+        self.merge({name: Order(self._stamp(name), drain=True)})
 
     def merge(self, orders: dict[str, Order]) -> None:
         if newer := {name: order for name, order in orders.items() if self._is_news(name, order)}:
@@ -73,11 +80,10 @@ class Roster:
             self.orders = kept
             self._apply()
 
-    def _give(self, name: str, order: Order) -> None:
+    def _stamp(self, name: str) -> float:
         # The earlier order may come from a gateway whose clock is ahead.
         earlier = self.orders[name].given_at if name in self.orders else 0
-        order.given_at = max(self._clock(), earlier + 1e-3)
-        self.merge({name: order})
+        return max(self._clock(), earlier + 1e-3)
 
     def _is_news(self, name: str, order: Order) -> bool:
         known = self.orders.get(name)

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, SecretStr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
 from router.accounting.record import COLUMNS
 from router.sections import BaseUrl, Section
@@ -14,7 +14,9 @@ KUBERNETES_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
 def _checked(labels: dict[str, str]) -> dict[str, str]:
     for name, value in labels.items():
         if not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name):
-            raise ValueError(f"{name[:70]!r} must be lower-case letters, digits and underscores")
+            raise ValueError(
+                f"{name[:70]!r} must start with a letter, and hold only a-z, 0-9 and _"
+            )
         if name in COLUMNS:
             raise ValueError(f"{name!r} is a column of the statistics: choose another name")
         if not (0 < len(value) <= 128 and value.isprintable()):
@@ -22,7 +24,8 @@ def _checked(labels: dict[str, str]) -> dict[str, str]:
     return labels
 
 
-Labels = Annotated[dict[str, str], Field(max_length=16), AfterValidator(_checked)]
+_bare_heading = BeforeValidator(lambda labels: {} if labels is None else labels)
+Labels = Annotated[dict[str, str], Field(max_length=16), AfterValidator(_checked), _bare_heading]
 
 
 class Traits(Section):

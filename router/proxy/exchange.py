@@ -20,12 +20,16 @@ from router.tenants.response_ids import ResponseIds
 from router.tenants.tenant import Tenant
 from router.tokenizer.prompt import Prompt
 
+BUSY = (429, 503)
+
 
 class Offline(NamedTuple):
     """What a batch has settled about one of its requests."""
 
     prompt: Prompt | None = None
     home: Target | None = None
+    last_try: bool = False
+    """Whether a busy worker's refusal is final."""
 
 
 @dataclass(slots=True)
@@ -55,6 +59,8 @@ class Exchange:
     choices: int = 1
     job: Job | None = None
     attempts: int = 0
+    held: float = 0.0
+    """Seconds in the queue, over all attempts."""
     placement: Placement | None = None
     route: Route | None = None
     """These two are the latest attempt's."""
@@ -68,12 +74,24 @@ class Exchange:
     writing: bool = False
     """A wait now is for the client to read, not for the worker."""
     outcome: str = "ok"
+    status: int = 200
     error: str | None = None
     offline: Offline | None = None
 
     @property
     def api(self) -> Api:
         return APIS[self.path]
+
+    @property
+    def is_authenticated(self) -> bool:
+        return self.tenant is not None or self.caller is not None
+
+    @property
+    def will_be_repeated(self) -> bool:
+        """A batch waits and asks again when the fleet is busy."""
+        if self.offline is None or self.status not in BUSY:
+            return False
+        return not (self.placement and self.offline.last_try)
 
     def wake(self, job: Job) -> None:
         if self.decided:
@@ -88,12 +106,13 @@ class Exchange:
         self.attempts += 1
 
     def fail(self, status: int, code: str | None = None) -> None:
+        self.status = status
         self.outcome, self.error = (
             "error" if status >= 500 else "rejected",
             code or f"http_{status}",
         )
 
-    def settle(self) -> None:
+    def release(self) -> None:
         """Close the tenant's account of this request, and let go of what refers back to it."""
         if self.tenant:
             output = self.counts.output if self.counts else self.streamed_events

@@ -1,6 +1,7 @@
 """The one path that every request takes: authenticate, tokenize, schedule, relay, account."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -13,10 +14,9 @@ from router.fleet.worker import Route, Worker
 from router.protocol.asgi import ClientLeft, read_body, respond_error, while_connected
 from router.protocol.errors import ApiError
 from router.protocol.keys import presented_key
-from router.proxy.exchange import Exchange
+from router.proxy.exchange import BUSY, Exchange
 from router.proxy.intake import Intake
 from router.proxy.relay import (
-    BUSY,
     Dropped,
     LacksApi,
     Relay,
@@ -91,7 +91,10 @@ class Pipeline:
         try:
             yield
         except asyncio.CancelledError:
-            exchange.outcome = "cancelled"
+            if exchange.offline:
+                exchange.outcome = "cancelled"
+            else:
+                exchange.fail(500, "shutdown")
             raise
         except ClientLeft:
             exchange.outcome = "cancelled"
@@ -104,8 +107,8 @@ class Pipeline:
         finally:
             if exchange.job:
                 del self.open[exchange.job]
-            exchange.settle()
-            self._accounts.settle(exchange)
+            exchange.release()
+            self._accounts.record(exchange)
 
     async def _receive(self, scope: Scope, receive: Receive) -> bytes:
         try:
@@ -146,7 +149,11 @@ class Pipeline:
         self._scheduler.submit(job)
         if job.held:
             exchange.decided = asyncio.Event()
-            await exchange.decided.wait()
+            began = time.monotonic()
+            try:
+                await exchange.decided.wait()
+            finally:
+                exchange.held += time.monotonic() - began
         if job.refusal:
             raise job.refusal
         assert job.placement is not None
@@ -173,5 +180,6 @@ class Pipeline:
 async def _give_up(exchange: Exchange, failure: WorkerFailed) -> None:
     if failure.reply is None:
         raise failure.as_error()
-    exchange.outcome, exchange.error = "error", f"http_{failure.status}"
+    exchange.fail(failure.status)
+    exchange.outcome = "error"  # Even with a 429, as it is no fault of the client's.
     await send_reply(exchange, failure.reply)

@@ -15,14 +15,13 @@ from router.protocol.request import Fields, with_fields
 from router.protocol.sse import event_data, split_events
 from router.proxy.agent_stream import AgentStream
 from router.proxy.answers import edit_whole
-from router.proxy.exchange import Exchange
+from router.proxy.exchange import BUSY, Exchange
 from router.proxy.stream import CompletionStream
 from router.scheduling.scheduler import Scheduler
 from router.settings import Timeouts
 from router.tenants.isolation import conceal
 
 LONGEST_EVENT = 64 * 2**20
-BUSY = (429, 503)
 SILENT_HOST = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
 """A machine that dies closes no connection. With these, the kernel notices within 30 s."""
 Stream = CompletionStream | AgentStream

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -114,9 +115,9 @@ def test_a_log_counts_once_however_it_was_saved(log, stats, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b'{"prompt": "hi"}\n', "one usage record a line (line 1: Object missing"),
+        (b'{"prompt": "hi"}\n', "one usage record a line, in UTF-8 (line 1: Object missing"),
         (b'{"format": 2}\n', "is in format 2"),
-        ("{}".encode("utf-16"), "is not UTF-8"),
+        ("{}".encode("utf-16"), "in UTF-8"),
         (None, "No such file"),
     ],
 )
@@ -124,6 +125,21 @@ def test_a_bad_log_is_refused_with_its_cause(content, cause, tmp_path, stats):
     if content:
         (tmp_path / "log").write_bytes(content)
     assert cause in stats(tmp_path / "log", status=1)
+
+
+def test_torn_files_spoil_only_their_last_lines(log, stats, tmp_path, caplog):
+    clean, line = stats(log), msgspec.json.encode(record(labels={"zone": "Zürich"}))
+    (tmp_path / "half.jsonl").write_bytes(line[: line.index(b"rich") - 1])
+    (tmp_path / "gone.jsonl").symlink_to("nothing")
+    log.with_suffix(".jsonl.gz").write_bytes(gzip.compress(log.read_bytes()))
+    assert stats(tmp_path) == clean
+    assert "half.jsonl: left out 1 lines" in caplog.text
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path):
+    log = write_log(tmp_path / "log", [record(worker=str(n)) for n in range(3000)])
+    line = f"{sys.executable} -m prefixgate stats {log} --by worker | head -1"
+    assert subprocess.run(line, shell=True, capture_output=True).stderr == b""
 
 
 def test_a_misspelt_label_is_pointed_out(log, capsys):

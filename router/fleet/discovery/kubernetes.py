@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 
+import yaml
 from lightkube import AsyncClient, KubeConfig
 from lightkube.core.client import LabelSelector
 from lightkube.resources.discovery_v1 import EndpointSlice
@@ -70,12 +71,17 @@ class ServiceSource(Source):
 
     def _publish(self) -> None:
         self.roster.set_source(self.name, *read_slices(self._settings, self._slices.values()))
+        if not self._slices:  # Even a Service with no pods has one.
+            raise LookupError("it has no EndpointSlice, so check its name and namespace")
 
 
 def _connect() -> AsyncClient:
-    """As for kubectl, KUBECONFIG wins over a pod's service account."""
+    """A file named in KUBECONFIG wins over a pod's service account."""
     file = os.environ.get("KUBECONFIG")
-    return AsyncClient(KubeConfig.from_file(file) if file else None)
+    try:
+        return AsyncClient(KubeConfig.from_file(file) if file else None)
+    except yaml.YAMLError:  # Its message would quote the file, which holds credentials.
+        raise ValueError(f"{file or 'the kubeconfig'} is not valid YAML") from None
 
 
 def _name(part: EndpointSlice) -> str | None:

@@ -17,11 +17,8 @@ def read_slices(
     """The workers that are not terminating, and the names of those of them that are not ready."""
     workers: dict[str, WorkerSettings] = {}
     ready, terminating = set(), set()
-    for part in sorted(slices, key=lambda part: FAMILIES.index(part.addressType)):
-        if not part.endpoints:
-            continue
-        port = _port(service, part)
-        for endpoint in part.endpoints:
+    for part, port in _with_ports(service, slices):
+        for endpoint in part.endpoints or ():
             worker = _worker(service, endpoint, port)
             workers.setdefault(worker.known_as, worker)
             # A condition that is left out counts as well. `ready` alone would not do: a Service
@@ -35,14 +32,20 @@ def read_slices(
     return [workers[name] for name in sorted(staying)], staying - ready
 
 
-def _port(service: ServiceSettings, part: EndpointSlice) -> int:
-    ports = {port.name or "": port.port for port in part.ports or () if port.port}
-    if service.port is None and len(ports) == 1:
-        return next(iter(ports.values()))
-    if service.port not in ports:
-        known = ", ".join(name or "one with no name" for name in ports) or "none"
+def _with_ports(
+    service: ServiceSettings, slices: Iterable[EndpointSlice]
+) -> list[tuple[EndpointSlice, int]]:
+    """Pods that lack the Service's target port get a slice without it, and are no workers."""
+    parts = sorted((p for p in slices if p.endpoints), key=lambda p: FAMILIES.index(p.addressType))
+    ports = [
+        {port.name or "": port.port for port in part.ports or () if port.port} for part in parts
+    ]
+    names = sorted({name for each in ports for name in each})
+    wanted = names[0] if service.port is None and len(names) == 1 else service.port
+    if parts and wanted not in names:
+        known = ", ".join(name or "one with no name" for name in names) or "none"
         raise LookupError(f"`port` must name one of the Service's ports, which are: {known}")
-    return ports[service.port]
+    return [(part, each[wanted]) for part, each in zip(parts, ports, strict=True) if wanted in each]
 
 
 def _worker(service: ServiceSettings, endpoint: Endpoint, port: int) -> WorkerSettings:

@@ -31,13 +31,12 @@ class Source(ABC):
     async def refresh(self) -> None:
         """A failure leaves the last good list standing."""
         try:
-            await asyncio.wait_for(self.list_all(), PATIENCE)
+            async with asyncio.timeout(PATIENCE):
+                await self.list_all()
         except Exception as error:  # Clients raise many kinds, and any means the same.
             cause = str(error) or type(error).__name__
             if not self.problem:
-                log.warning(
-                    "Cannot list %s, so its workers stay as they were: %s", self.name, cause
-                )
+                log.warning("Cannot list %s: %s", self.name, cause)
             self.problem = cause
         else:
             if self.problem:
@@ -45,6 +44,7 @@ class Source(ABC):
             self.problem = None
 
     async def run(self) -> None:
-        while True:
+        task = asyncio.current_task()
+        while task and not task.cancelling():  # A client can swallow a cancellation.
             await (asyncio.sleep(self._interval) if self.problem else self.follow())
             await self.refresh()

@@ -46,22 +46,23 @@ def test_refused_demand_is_replayed_and_bad_requests_and_batches_are_not(tmp_pat
             traced(20, prompt_tokens=13, output_tokens=7),
             traced(0, outcome="rejected", error="queue_full", worker=None),
             traced(1, outcome="rejected", error="http_400"),
+            traced(10, outcome="cancelled", worker=None),
             traced(2, batch=True),
             traced(3, model="other"),
         ],
         ",model=m",
     )
-    assert [(turn.prompt.tokens, turn.output_tokens) for turn in found] == [(5, 7), (13, 7)]
+    assert [(turn.prompt.tokens, turn.output_tokens) for turn in found] == [(5, 7), (5, 7), (13, 7)]
     assert (
-        len(found[1].prompt.hashes) == 24 and found[1].prompt.hashes[:8] == found[0].prompt.hashes
+        len(found[2].prompt.hashes) == 24 and found[2].prompt.hashes[:8] == found[0].prompt.hashes
     )
-    assert (workload.block_size, workload.default_load.rate) == (4, 1 / 20)
+    assert (workload.block_size, workload.default_load.rate) == (4, 2 / 20)
 
 
 @pytest.mark.parametrize(
     ("records", "options", "cause"),
     [
-        ([record()], "", "set usage.block_hashes"),
+        ([record(prompt_tokens=5)], "", "set usage.block_hashes"),
         ([traced(0), traced(1, model="other")], "", "several models"),
         ([traced(0), traced(1, block_size=2)], "", "block_size changes"),
         ([traced(0)], ",since=2027-02-01", "no request to replay"),

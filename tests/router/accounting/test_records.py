@@ -11,7 +11,10 @@ from aiohttp import web
 
 from router.accounting import log
 from router.accounting.log import UsageLog
+from router.batch.lines import scan
+from router.batch.runner import run_batch
 from router.settings import UsageSettings
+from tests.batches import request, write
 from tests.mocks import MockWorker, chat, gateway, usage
 from tests.records import logged, record
 from tests.router.callers import ADMIN, ADMIN_KEY, LONG, caller, emulated, key, tenant
@@ -50,7 +53,7 @@ async def test_a_record_agrees_with_what_the_client_was_told(tmp_path):
     assert {name: warm[name] for name in expected} == expected
     assert (cold["reason"], cold["cached_tokens"], cold["prefill_saved"]) == ("cold", 0, 0)
     assert warm["prefill_saved"] > 0
-    assert all(0 <= one["held"] < one["ttft"] <= one["duration"] for one in (cold, warm))
+    assert all(0 == one["held"] < one["ttft"] <= one["duration"] for one in (cold, warm))
     [file] = tmp_path.iterdir()
     assert not any(text in file.read_text() for text in ("opening", key("team"), "blocks"))
     assert file.stat().st_mode & 0o077 == 0
@@ -84,6 +87,49 @@ async def test_every_ending_is_recorded_but_that_of_a_stranger(tmp_path):
     ]
     assert {one["tenant"] for one in logged(tmp_path)} == {"team"}
     assert logged(tmp_path)[0]["cached_tokens"] is None  # The worker told none.
+
+
+async def test_time_at_a_failing_worker_is_not_time_held(tmp_path):
+    async def fail_once(request, body):
+        if len(a.bodies) + len(b.bodies) > 1:
+            return await a.answer(request, body)
+        await asyncio.sleep(0.1)
+        return web.Response(status=500)
+
+    async with MockWorker(fail_once) as a, MockWorker(fail_once) as b:
+        async with gateway(a, b, usage={"folder": str(tmp_path)}, policy="least-load") as front:
+            await front.worker_for(chat("hi"))
+    [one] = logged(tmp_path)
+    assert (one["outcome"], one["attempts"], one["held"]) == ("ok", 2, 0)
+
+
+async def test_a_batch_that_waits_out_a_busy_worker_leaves_no_failure(tmp_path, monkeypatch):
+    async def busy_at_first(request, body):
+        return (
+            web.Response(status=503)
+            if len(worker.bodies) < 3
+            else await worker.answer(request, body)
+        )
+
+    async def ignore(*_):
+        pass
+
+    monkeypatch.setattr("router.batch.sender.FIRST_PAUSE", 0.001)
+    source = write(tmp_path / "in", [request("a")])
+    async with MockWorker(busy_at_first) as worker:
+        async with gateway(worker, usage={"folder": str(tmp_path)}) as front:
+            anyone = front.gateway.tenants.authenticate(b"")
+            await run_batch(front.gateway, source, scan(source).lines, anyone, ignore)
+    assert [(one["outcome"], one["batch"]) for one in logged(tmp_path)] == [("ok", True)]
+    assert len(worker.bodies) == 3
+
+
+def test_records_that_never_got_out_are_owned_up_to(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    usage_log = UsageLog(UsageSettings(folder=str(tmp_path / "file/log")), shared=False)
+    usage_log.add(record())
+    usage_log.close()
+    assert "Up to 1 usage records are lost" in caplog.text
 
 
 async def test_block_hashes_show_what_prompts_share(tmp_path):
@@ -123,8 +169,11 @@ async def test_a_stuck_disk_holds_up_no_request_and_drops_are_counted(tmp_path, 
         await front.worker_for(chat("hi"))
         await eventually(entered.is_set)
         await asyncio.gather(*(front.worker_for(chat("hi")) for _ in range(19)))
-        metrics = (await front.http.get("/metrics")).text
+        with monkeypatch.context() as patch:
+            patch.setattr(log, "PATIENCE", 0)
+            metrics = (await front.http.get("/metrics")).text
         freed.set()
+    assert 'prefixgate_dependency_up{dependency="usage_log"} 0.0' in metrics
     assert 1 < len(logged(tmp_path)) < 20
     assert f"prefixgate_usage_dropped_total {20 - len(logged(tmp_path))}.0" in metrics
 

@@ -97,9 +97,11 @@ async def test_a_terminating_pod_finishes_its_streams_though_it_still_passes_pro
             a.gate.set()
             assert all(reply.content.endswith(DONE) for reply in await streams)
             await eventually(lambda: old not in front.gateway.fleet.workers)
-            api.tell("DELETED", api.slices.pop("new"))
+            assert api.lists == 1
+            for name in ("new", "old"):
+                api.tell("DELETED", api.slices.pop(name))
             await eventually(lambda: not front.gateway.fleet.workers)
-    assert api.lists == 1
+            assert "check its name" in await eventually(lambda: front.gateway.sources[0].problem)
 
 
 async def test_an_unready_pod_gets_nothing_and_keeps_its_prefixes(api):
@@ -173,6 +175,13 @@ async def test_a_gateway_starts_without_its_api_server_and_catches_up(api):
         await eventually(lambda: in_service(front) == {name})
 
 
+async def test_a_broken_kubeconfig_is_named_and_not_quoted(api, tmp_path, caplog):
+    (tmp_path / "kubeconfig").write_text("user:\n\ttoken: planted-token\n")
+    async with following() as front:
+        status = (await front.http.get("/admin/status")).text
+    assert "kubeconfig is not valid YAML" in status and "planted" not in status + caplog.text
+
+
 def read(*parts, **settings):
     service = ServiceSettings(service="llm", **settings)
     return read_slices(service, map(EndpointSlice.from_dict, parts))
@@ -182,6 +191,7 @@ def test_slices_are_merged_by_pod_and_their_conditions_read_as_kubernetes_means_
     workers, unready = read(
         part("six", [endpoint("a", "fd00::1"), endpoint("only-six", "fd00::2")], family="IPv6"),
         part("empty", None, ports=None),
+        part("portless", [endpoint("sidecar", "10.0.0.8")], ports=None),
         part("four", [endpoint("a", "10.0.0.1", "east"), {"addresses": ["10.0.0.9"]}]),
         part("published", [endpoint("b", "10.0.0.2", ready=True, serving=False)]),
         part("stale", [endpoint("c", "10.0.0.3")]),
@@ -204,5 +214,5 @@ def test_one_of_several_ports_must_be_named():
     several = part("s", [endpoint("a")], ports=ports)
     [worker], _ = read(several, port="http", namespace="theirs")
     assert worker.known_as == "a.theirs:8000"
-    with pytest.raises(LookupError, match="metrics, http"):
+    with pytest.raises(LookupError, match="http, metrics"):
         read(several)
