@@ -77,7 +77,7 @@ class Gateway:
         self.roster.set_source("config", settings.workers)
         self.tenants.configure(settings)
         self.pins.configure(settings)
-        log.info("Reloaded the workers, tenants and keys")
+        log.info("Reloaded the workers, tenants, keys and pins")
 
     async def start(self) -> None:
         """Learn enough that the first request is routed as well as any other."""
@@ -86,6 +86,8 @@ class Gateway:
         self.roster.set_source("config", self.settings.workers)
         await asyncio.gather(*(source.refresh() for source in self.sources))
         await self.fleet.first_probes()
+        if not (self.settings.workers or self.sources):
+            log.warning("No worker is configured: name one with --worker, or use the admin API")
         if self.sync:
             await self.sync.step()
 

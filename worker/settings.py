@@ -26,7 +26,7 @@ class WorkerOptions(BaseModel):
         None, min_length=8, description="Every route but /health then needs it."
     )
     allow_public_without_keys: bool = Field(
-        False, description="Listen beyond loopback although there is no api_key."
+        False, description="Listen beyond loopback although no key is set."
     )
     device: str | None = Field(None, description="Default: cuda if there is one, else cpu.")
     dtype: str | None = Field(None, description="Default: float32 on cpu, else the model's own.")
@@ -37,7 +37,7 @@ class WorkerOptions(BaseModel):
     max_running: int = Field(64, gt=0, description="Most sequences computed together.")
     max_waiting: int = Field(4096, gt=0, description="With this many queued, requests get a 503.")
     order: Literal["prefix", "arrival"] = Field(
-        "prefix", description="Which waiting request starts next. Emulated default: arrival."
+        "prefix", description="What starts next: prefix, or arrival, as when emulating."
     )
     sliding_window: int | None = Field(
         None, gt=0, description="Tokens that a token attends to. Default: the model's own."
@@ -50,7 +50,7 @@ class WorkerOptions(BaseModel):
     pin_file: FilePath | None = Field(None, description="A JSON list of chats to pin at start.")
     allow_debug_config: bool = Field(False, description="Honour `debug_config` in requests.")
     cache_events: bool | None = Field(
-        None, description="Publish cache events. Default: on loopback with no key."
+        None, description="Publish them: true or false. Default: true on loopback with no key."
     )
     eager: bool = Field(False, description="On a GPU, decode without CUDA graphs.")
     threads: int | None = Field(None, gt=0, description="CPU threads. Default: torch's choice.")

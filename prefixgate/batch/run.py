@@ -96,9 +96,10 @@ def _tenant(gateway: Gateway, name: str | None) -> Tenant:
 def _summary(requests: int, failed: int, totals: Totals, seconds: float) -> str:
     earlier = requests - totals.completed - totals.failed
     resumed = f", {earlier:,} from an earlier run" if earlier else ""
+    causes = "\nEach failure's cause is in its line of the output." if failed else ""
     share = totals.cached_tokens / max(totals.prompt_tokens, 1)
     return (
         f"{requests:,} requests in {seconds:.1f} s: {failed:,} failed{resumed}.\n"
         f"The cache saved {totals.cached_tokens:,} of {totals.prompt_tokens:,} prompt tokens "
-        f"({share:.1%}). {totals.output_tokens:,} tokens were generated."
+        f"({share:.1%}). {totals.output_tokens:,} tokens were generated.{causes}"
     )

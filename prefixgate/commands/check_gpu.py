@@ -27,7 +27,7 @@ def run(args: Namespace) -> None:
     interpreted = args.shape == "tiny"
     if interpreted:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
-    require_torch()
+    require_torch(otherwise="")
 
     import torch
 

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import math
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from benchmark.workloads.model import Load, Workload, WorkloadError
 from prefixgate.errors import UserError
 
 if TYPE_CHECKING:
     from benchmark.results import Run, Slo
+
+
+class _ListWorkloads(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from benchmark.workloads.registry import describe_workloads
+
+        print(describe_workloads())
+        parser.exit()
 
 
 def add_lab_arguments(parser: ArgumentParser) -> None:
@@ -24,6 +32,7 @@ def add_lab_arguments(parser: ArgumentParser) -> None:
         metavar="SPEC",
         help="NAME, or NAME:option=value,option=value (default: %(default)s)",
     )
+    add("--list-workloads", action=_ListWorkloads, nargs=0, help="show each, with its options")
     add("--no-shuffle", action="store_true", help="keep a data set's own order")
     add(
         "--rate",

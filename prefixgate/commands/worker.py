@@ -137,13 +137,13 @@ def _emulate(options: WorkerOptions, emulation: EmulationOptions) -> None:
     serve_apps(apps, options.host, ports, SHUTDOWN)
 
 
-def require_torch() -> None:
+def require_torch(otherwise: str = ", or add --emulate to run without a model") -> None:
     try:
         import torch  # noqa: F401
     except ModuleNotFoundError as error:
         raise UserError(
-            "workers need torch: install prefixgate with its `worker` extra, as in "
-            'pip install ".[worker]", or add --emulate to run without a model'
+            "this needs torch: install prefixgate with its `worker` extra, as in "
+            f'pip install ".[worker]"{otherwise}'
         ) from error
 
 

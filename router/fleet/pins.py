@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -109,7 +110,8 @@ class Pins:
                         self._record(target, placed[pin].hashes)
             except PROBE_ERRORS as error:
                 if (target, pin) not in self._retry_at:
-                    log.warning("Worker %s: a pin is not as configured: %r", target.name, error)
+                    cause = str(error) or "it did not answer in time"
+                    log.warning("Worker %s: a pin is not as configured: %s", target.name, cause)
                 self._retry_at[target, pin] = time.monotonic() + RETRY_SECONDS
 
     async def _place(self, pin: _Pin, engine: Engine, link: Link) -> _Placed:
@@ -135,14 +137,17 @@ class Pins:
 
 
 async def _post(link: Link, path: str, body: Fields) -> Fields:
-    if not (answer := await link.json(path, body)):
-        raise Unwell(f"{path} refused it: check the chat, and the worker's pin_quota")
-    return answer
+    status, answer = await link.call(path, body)
+    if status == 200:
+        return msgspec.json.decode(answer, type=Fields)
+    # Only the code: an engine's message may quote the prompt.
+    code = re.search(rb'"code":\s*"(\w+)"', answer)
+    raise Unwell(f"{path} answered {status} {code[1].decode() if code else ''}".strip())
 
 
 async def _unpin(pin: _Pin, placed: dict[_Pin, _Placed], link: Link) -> None:
     name = placed[pin].id
     # Two chats that come to the same pages are one pin to the worker.
     if name and [place.id for place in placed.values()].count(name) == 1:
-        await link.get(f"/pins/{name}", method="DELETE")
+        await link.call(f"/pins/{name}", method="DELETE")
     del placed[pin]

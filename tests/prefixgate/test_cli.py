@@ -76,3 +76,10 @@ def test_without_torch_the_extra_is_named(capsys, monkeypatch, command):
 )
 def test_the_printed_address_is_one_that_a_client_can_use(host, url):
     assert http_url(host, 80) == url
+
+
+@pytest.mark.parametrize("command", ["bench", "simulate"])
+def test_the_workloads_can_be_listed(capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--list-workloads"])
+    assert "popularity=zipf" in capsys.readouterr().out

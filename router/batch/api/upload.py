@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import defaultdict
+from collections.abc import Awaitable
 from typing import BinaryIO
 
 import msgspec
@@ -89,13 +90,19 @@ async def upload(request: Request, store: Store, tenant: str, patience: float) -
     return file
 
 
+async def _within(seconds: float, reading: Awaitable[bytes]) -> bytes:
+    """`asyncio.wait_for` can swallow a cancellation before Python 3.12."""
+    async with asyncio.timeout(seconds):
+        return await reading
+
+
 async def _receive(
     request: Request, sink: BinaryIO, store: Store, tenant: str, patience: float
 ) -> Form:
     counted, chunks = 0, request.stream()
     try:
         form = Form(request.headers.get("content-type"), sink)
-        while chunk := await asyncio.wait_for(anext(chunks), patience):
+        while chunk := await _within(patience, anext(chunks)):
             await asyncio.to_thread(form.feed, chunk)
             store.arriving[tenant] += form.size - counted
             counted = form.size

@@ -64,8 +64,10 @@ class Link:
     def __init__(self, session: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> None:
         self._session, self._url, self._headers = session, url, headers
 
-    async def get(self, path: str, payload: Any = None, method: str | None = None) -> bytes | None:
-        """A route's body, or None if the worker has no such route. A payload makes it a POST."""
+    async def call(
+        self, path: str, payload: Any = None, method: str | None = None
+    ) -> tuple[int, bytes]:
+        """A route's status and body. A payload makes it a POST."""
         method = method or ("GET" if payload is None else "POST")
         async with self._session.request(
             method, self._url + path, json=payload, headers=self._headers, allow_redirects=False
@@ -75,7 +77,12 @@ class Link:
             raise Unwell(f"{path} answered {reply.status}: set this worker's api_key")
         if reply.status >= 500 and reply.status != 501:
             raise Unwell(f"{path} answered {reply.status}")
-        return body if reply.status == 200 else None
+        return reply.status, body
+
+    async def get(self, path: str, payload: Any = None) -> bytes | None:
+        """A route's body, or None if the worker has no such route."""
+        status, body = await self.call(path, payload)
+        return body if status == 200 else None
 
     async def json(self, path: str, payload: Any = None) -> dict[str, Any]:
         body = await self.get(path, payload)

@@ -42,6 +42,11 @@ async def test_pins_follow_tenants_flushes_and_reloads():
         await eventually(lambda: settled(1))
 
 
+async def test_a_refused_pin_is_logged_with_the_workers_reason(caplog):
+    async with emulated() as url, gateway(url, pins=[{"system": "Hi"}]):
+        await eventually(lambda: "/pins answered 400 pin_too_short" in caplog.text)
+
+
 async def test_another_engine_is_warmed_once_and_a_new_worker_too():
     async with MockWorker() as first, MockWorker() as second:
         async with gateway(first, pins=[{"system": LONG}]) as front:
