@@ -123,13 +123,13 @@ def _config(
 class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        _calm_collector()
+        calm_collector()
         for server in self.servers if self.started else []:
             host, port, *_ = server.sockets[0].getsockname()
             log.info("Listening on %s port %d", host, port)
 
 
-def _calm_collector() -> None:
+def calm_collector() -> None:
     """A collection stalls every stream, so make them rare, and spare them what start-up built."""
     gc.collect()
     gc.freeze()

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from prefixgate.batch.journal import Journal, open_journal
 from prefixgate.errors import UserError
-from prefixgate.serving import do_without_torch
+from prefixgate.serving import calm_collector, do_without_torch, raise_open_file_limit
 from router.batch.lines import Line, scan
 from router.batch.runner import Totals, run_batch
 from router.batch.sender import Result
@@ -26,6 +26,7 @@ def run_file(settings: Settings, source: Path, output: Path, tenant: str | None,
         lines = _checked_lines(source)
         _check_output(source, output)
         do_without_torch()
+        raise_open_file_limit()
         with open_journal(source, output) as journal:
             totals, seconds = uvloop.run(_run(settings, source, lines, journal, tenant, sort))
             journal.write_out((line.custom_id for line in lines), output)
@@ -73,6 +74,7 @@ async def _run(
     async with running(settings, None) as gateway:
         if not gateway.fleet.ready:
             raise UserError("No worker is available. Name one that is running with --worker.")
+        calm_collector()
         tenant, started = _tenant(gateway, tenant_name), time.monotonic()
         with tqdm(total=len(lines), initial=len(journal.offsets), unit="req", disable=None) as bar:
 
