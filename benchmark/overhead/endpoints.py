@@ -20,7 +20,13 @@ from router.protocol.request import Fields
 SIZES = {100: 100, 100_000: 7}
 """Prompt tokens, and how often to ask."""
 FLEETS = (4, 256)
-READS = ("/health", "/ready", "/v1/models", "/metrics", "/admin/status", "/admin/activity")
+READS = (
+    "/health",
+    "/ready",
+    "/v1/models",
+    "/metrics",
+    *(f"/admin/{name}" for name in ("status", "workers", "live", "activity")),
+)
 READ_REPEATS = 9
 REQUESTS_A_WORKER = 20
 
@@ -38,6 +44,8 @@ BODIES: dict[str, Callable[[Messages], Fields]] = {
     "/v1/messages": lambda messages: {"messages": messages, "max_tokens": 200},
     "/v1/embeddings": lambda messages: {"input": _texts(messages)},
     "/v1/rerank": lambda messages: {"query": "Which?", "documents": _texts(messages)},
+    "/v1/messages/count_tokens": lambda messages: {"messages": messages},
+    "/detokenize": lambda messages: {"tokens": list(range(len(str(messages)) // 5))},
     "/tokenize": lambda messages: {"messages": messages},
 }
 
