@@ -49,12 +49,11 @@ class App:
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        siblings = self._siblings
         async with (
             running(self._settings, self._reloads) as self.gateway,
             batch_api(self.gateway) as self._batches,
-            self._siblings.answering(partial(own_metrics, self.gateway))
-            if self._siblings
-            else nullcontext(),
+            siblings.answering(partial(own_metrics, self.gateway)) if siblings else nullcontext(),
         ):
             yield
 

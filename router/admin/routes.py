@@ -30,7 +30,8 @@ def admin_routes(gateway: Callable[[], Gateway], siblings: Siblings | None) -> A
         changes = request.method != "GET"
         gateway().tenants.authorize_admin(presented_key(request.scope), changes)
 
-    unguarded, routes, view = APIRouter(), APIRouter(dependencies=[Depends(authorize)]), LiveView()
+    routes, unguarded = APIRouter(dependencies=[Depends(authorize)]), APIRouter()
+    view = LiveView()
 
     @unguarded.get("/admin/live")
     async def live(request: Request) -> Response:
@@ -74,7 +75,7 @@ def admin_routes(gateway: Callable[[], Gateway], siblings: Siblings | None) -> A
 
 
 def _json(content: object) -> Response:
-    """FastAPI's own encoding would hold up requests for tens of milliseconds in a large fleet."""
+    """FastAPI's own encoding is slower, and every stream waits while it runs."""
     headers = {"Cache-Control": "no-store"}
     return Response(msgspec.json.encode(content), headers=headers, media_type="application/json")
 

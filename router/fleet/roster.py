@@ -48,20 +48,15 @@ class Roster:
 
     def add(self, entry: WorkerSettings) -> None:
         """A worker that a source lists goes back to that source, with its key and its sizes."""
-        listed = self._listed(entry.known_as)
+        name = entry.known_as
+        listed = self._listed(name)
         if listed and listed.url != entry.url:
-            raise ApiError(
-                409, f"The name {entry.known_as!r} belongs to {listed.url}.", param="name"
-            )
+            raise ApiError(409, f"The name {name!r} belongs to {listed.url}.", param="name")
         if listed and (entry.labels or entry.hourly_cost is not None):
-            raise ApiError(
-                409, f"A source lists {entry.known_as!r}: set its labels and cost there."
-            )
-        order = Order(
-            self._stamp(entry.known_as), labels=entry.labels, hourly_cost=entry.hourly_cost
-        )
-        order.url = None if listed else entry.url
-        self.merge({entry.known_as: order})
+            raise ApiError(409, f"A source lists {name!r}: set its labels and cost there.")
+        url = None if listed else entry.url
+        order = Order(self._stamp(name), url, labels=entry.labels, hourly_cost=entry.hourly_cost)
+        self.merge({name: order})
 
     def drain(self, name: str) -> None:
         if name not in self._fleet.workers and name not in self.orders:

@@ -106,11 +106,8 @@ class Exchange:
         self.attempts += 1
 
     def fail(self, status: int, code: str | None = None) -> None:
-        self.status = status
-        self.outcome, self.error = (
-            "error" if status >= 500 else "rejected",
-            code or f"http_{status}",
-        )
+        self.status, self.error = status, code or f"http_{status}"
+        self.outcome = "error" if status >= 500 else "rejected"
 
     def release(self) -> None:
         """Close the tenant's account of this request, and let go of what refers back to it."""
@@ -158,9 +155,8 @@ class Exchange:
         if isinstance(waited := usage.get("queue_time"), int | float):
             usage["queue_time"] = round(waited + placement.started - self.job.arrived, 6)
             if isinstance(prefill := usage.get("prefill_time"), int | float):
-                self.told_first_token = min(
-                    placement.started + max(waited + prefill, 0), time.monotonic()
-                )
+                told = placement.started + max(waited + prefill, 0)
+                self.told_first_token = min(told, time.monotonic())
         if placement.first_token is not None:
             usage.setdefault("decoding_time", round(time.monotonic() - placement.first_token, 6))
         return usage
