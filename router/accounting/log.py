@@ -47,10 +47,9 @@ class UsageLog:
 
     @property
     def problem(self) -> str | None:
-        stuck = time.monotonic() > self._writing_since + PATIENCE
-        return (
-            "a write is stuck: check the disk, or what reads the output" if stuck else self._error
-        )
+        if time.monotonic() > self._writing_since + PATIENCE:
+            return "a write is stuck: check the disk, or what reads the output"
+        return self._error
 
     def add(self, record: Record) -> None:
         if not self._on:
@@ -123,10 +122,7 @@ class _Folder:
     """Each process has files of its own, so several can share a folder without locks."""
 
     def __init__(self, settings: UsageSettings) -> None:
-        self._folder, self._allowance = (
-            settings.path,
-            settings.max_bytes,
-        )
+        self._folder, self._allowance = settings.path, settings.max_bytes
         self._file: Path | None = None
         self._size = 0
 

@@ -21,7 +21,7 @@ def read_slices(
         for endpoint in part.endpoints or ():
             worker = _worker(service, endpoint, port)
             workers.setdefault(worker.known_as, worker)
-            # A condition that is left out counts as well. `ready` alone would not do: a Service
+            # Left out, `ready` and `serving` are true. `ready` alone would not do: a Service
             # with publishNotReadyAddresses sets it for every pod.
             conditions = endpoint.conditions or EndpointConditions()
             if conditions.terminating:
