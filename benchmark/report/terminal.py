@@ -1,6 +1,6 @@
 """A report as plain text."""
 
-from benchmark.report import tables
+from benchmark.report import columns, tables
 from benchmark.report.model import Report, Row, rows_by_workload, shared_setup
 
 DETAILED_ROWS = 12
@@ -25,7 +25,5 @@ def _tables(rows: list[Row]) -> list[tables.Table | None]:
 
 
 def _aligned(table: tables.Table) -> str:
-    cells = [table.head, *table.body]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells]
-    return "\n".join(filter(None, [table.title, *lines]))
+    lines = columns.table(table.head, table.body, figures=table.head[1:])
+    return "\n".join(filter(None, [table.title, lines]))

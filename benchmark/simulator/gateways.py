@@ -26,10 +26,7 @@ class ExactTree(PrefixTree):
     workers: Sequence[SimulatedWorker]
 
     def match(self, hashes: bytes) -> dict[Shelf, int]:
-        return {
-            self.shelves[worker.name]: max(c.peek(hashes) for c in worker.tiers.caches.values())
-            for worker in self.workers
-        }
+        return {self.shelves[worker.name]: worker.tiers.peek(hashes) for worker in self.workers}
 
 
 class Gateways:

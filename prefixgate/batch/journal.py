@@ -1,6 +1,5 @@
 """Results in the order they came, kept beside the output so that a batch can resume."""
 
-import fcntl
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from prefixgate.errors import UserError
+from router.files import try_lock
 
 
 class Journal:
@@ -74,10 +74,8 @@ def open_journal(source: Path, output: Path) -> Iterator[Journal]:
         digest = hashlib.file_digest(requests, "sha256").hexdigest()
     path = output.with_name(f"{output.name}.journal")
     with path.open("a+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another batch is writing {output}.") from None
+        if not try_lock(file):
+            raise UserError(f"Another batch is writing {output}.")
         journal = Journal(file, f"prefixgate batch journal 1 {digest}\n".encode())
         try:
             yield journal

@@ -11,8 +11,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from benchmark.report.columns import table
 from prefixgate.errors import UserError
-from prefixgate.tables import table
 
 if TYPE_CHECKING:
     from router.accounting.statistics import Figures, Statistics

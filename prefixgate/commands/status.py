@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from benchmark.report.columns import printable, table
 from prefixgate.errors import UserError, summary
-from prefixgate.tables import printable, table
 
 KEY_VARIABLE = "PREFIXGATE_ADMIN_KEY"
 HEADINGS = (

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from router.accounting.record import Record
+from router.files import append_privately
 from router.settings import UsageSettings
 
 log = logging.getLogger(__name__)
@@ -137,7 +138,7 @@ class _Folder:
             self._make_room()
             stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
             self._file = self._folder / f"usage-{stamp}-{secrets.token_hex(4)}.jsonl"
-        with open(self._file, "ab", opener=_private) as file:
+        with append_privately(self._file) as file:
             _write_out(file.fileno(), lines)
             self._size = os.fstat(file.fileno()).st_size
 
@@ -150,7 +151,3 @@ class _Folder:
         for _, size, file in sorted(files, reverse=True):
             if (total := total + size) > self._allowance:
                 file.unlink(missing_ok=True)
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from yarl import URL
 
-from router.fleet.engines.base import Engine, EventSource
+from router.fleet.engines.base import Engine, EventSource, sources_by_rank
 from router.fleet.health import UNPROBED, Health
 from router.fleet.settings import WorkerSettings
 from router.fleet.trial import Findings
@@ -47,11 +47,7 @@ class Worker:
         """By rank. Older engines cannot tell theirs, so the settings may."""
         if not (port := self.settings.events_port):
             return self.engine.facts.events if self.engine else []
-        replay = self.settings.replay_port
-        return [
-            EventSource(f"tcp://*:{port + rank}", f"tcp://*:{replay + rank}" if replay else None)
-            for rank in range(len(self.targets))
-        ]
+        return sources_by_rank(port, self.settings.replay_port, len(self.targets))
 
     @property
     def lacks(self) -> list[str]:

@@ -4,6 +4,8 @@ import asyncio
 import time
 from typing import Any
 
+from msgspec.structs import asdict
+
 from router.accounting.activity import SLOT, WINDOW, Period, Tally
 from router.admin.live.branches import Branch, largest_branches
 from router.admin.status import status
@@ -36,7 +38,7 @@ class LiveView:
             "slot": SLOT,
             "totals": _figures(whole),
             "history": [_figures(period) for period in slots[:-1]],  # The last is still filling.
-            "by_worker": {name: _counts(tally) for name, tally in whole.workers.items()},
+            "by_worker": {name: asdict(tally) for name, tally in whole.workers.items()},
             "branches": [branch._asdict() for branch in self._branches],
             "decisions": activity.decisions,
         }
@@ -54,8 +56,4 @@ def _figures(period: Period) -> dict[str, Any]:
     for tally in period.workers.values():
         total.add(tally)
     times = {"ttft_p50": period.ttft(0.5), "ttft_p99": period.ttft(0.99)}
-    return _counts(total) | times | {"held": period.held}
-
-
-def _counts(tally: Tally) -> dict[str, Any]:
-    return {name: getattr(tally, name) for name in Tally.__struct_fields__}
+    return asdict(total) | times | {"held": period.held}

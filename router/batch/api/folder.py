@@ -2,23 +2,13 @@
 
 import asyncio
 import contextlib
-import fcntl
 import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
-
-
-def try_lock(file: BinaryIO) -> bool:
-    """The kernel frees the lock when its process ends, however it ends."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 class _SideServer(uvicorn.Server):

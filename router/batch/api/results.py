@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from router.batch.api.objects import Batch, Expiry, File, new_id, now
-from router.batch.api.store import Store, append_privately
+from router.batch.api.store import Store
 from router.batch.lines import Line
+from router.files import append_privately
 
 
 class Results:

@@ -11,11 +11,12 @@ import aiohttp
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from router.batch.api.folder import listening, try_lock
+from router.batch.api.folder import listening
 from router.batch.api.forward import FORWARDED, forward
 from router.batch.api.jobs import Jobs
 from router.batch.api.routes import Routes
-from router.batch.api.store import Store, append_privately
+from router.batch.api.store import Store
+from router.files import append_privately, try_lock
 from router.gateway import Gateway
 from router.protocol.asgi import ClientLeft, respond_error
 from router.protocol.errors import ApiError

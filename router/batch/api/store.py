@@ -1,10 +1,9 @@
 """The data folder: records in SQLite, and contents in one file each."""
 
-import os
 import sqlite3
 from collections import Counter
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -27,10 +26,6 @@ ON CONFLICT (id) DO UPDATE SET json = excluded.json
 """
 
 Record = TypeVar("Record", File, Batch)
-
-
-def append_privately(path: Path) -> BinaryIO:
-    return open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 class Store:

@@ -12,7 +12,8 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
 from router.batch.api.objects import Expiry, File, new_id, now
-from router.batch.api.store import Store, append_privately
+from router.batch.api.store import Store
+from router.files import append_privately
 from router.protocol.errors import ApiError
 
 LARGEST_FILE = 200 * 2**20

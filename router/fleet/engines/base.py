@@ -35,6 +35,14 @@ class EventSource(NamedTuple):
     replay_endpoint: str | None = None
 
 
+def sources_by_rank(port: int, replay: int | None, ranks: int) -> list[EventSource]:
+    """Each rank adds its number to both ports."""
+    return [
+        EventSource(f"tcp://*:{port + rank}", f"tcp://*:{replay + rank}" if replay else None)
+        for rank in range(ranks)
+    ]
+
+
 @dataclass(slots=True)
 class Facts:
     """What a worker tells of itself. It may tell nothing."""

@@ -1,6 +1,6 @@
 """SGLang."""
 
-from router.fleet.engines.base import Engine, EventSource
+from router.fleet.engines.base import Engine, sources_by_rank
 from router.scheduling.ledger import Gauges
 from router.tokenizer.dialect import SGLANG
 
@@ -23,10 +23,7 @@ class Sglang(Engine):
             facts.lacks.append("a radix cache (drop --disable-radix-cache)")
         if events := info.get("kv_events"):
             port, replay = events["endpoint_port_base"], events.get("replay_endpoint_port_base")
-            facts.events = [
-                EventSource(f"tcp://*:{port + rank}", replay and f"tcp://*:{replay + rank}")
-                for rank in range(len(facts.ranks))
-            ]
+            facts.events = sources_by_rank(port, replay, len(facts.ranks))
         else:
             facts.lacks.append("--kv-events-config")
 
