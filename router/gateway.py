@@ -113,8 +113,7 @@ class Gateway:
         await asyncio.to_thread(self.accounts.close)
 
     def _keeps_tree(self) -> bool:
-        """A gateway that has never reached Redis is on its own, too."""
-        return self.sync is None or self.sync.is_keeper or not self.sync.has_connected
+        return self.sync is None or self.sync.is_keeper
 
     async def _tick(self) -> None:
         while True:

@@ -42,7 +42,7 @@ class Accounts:
             return
         self.metrics.add(record, exchange)
         # Otherwise anyone, without a key, could push the real records out of the log.
-        if exchange.is_authenticated:
+        if exchange.caller is not None:
             self.log.add(record)
             self._activity.add(record)
 
@@ -59,7 +59,7 @@ class Accounts:
             time=datetime.fromtimestamp(time.time() - duration, UTC),
             id=exchange.request_id,
             path=exchange.path,
-            tenant=exchange.tenant.name if exchange.tenant else exchange.caller or "",
+            tenant=exchange.caller or "",
             model=exchange.model,
             outcome=exchange.outcome,
             error=exchange.error,

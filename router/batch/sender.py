@@ -132,7 +132,8 @@ class Sender:
 
     def _exchange(self, line: Line, body: bytes, answer: _Answer, offline: Offline) -> Exchange:
         exchange = Exchange(line.url, answer.request_id, answer.send, time.monotonic())
-        exchange.tenant, exchange.body, exchange.offline = self._tenant, body, offline
+        exchange.caller, exchange.tenant = self._tenant.name, self._tenant
+        exchange.body, exchange.offline = body, offline
         return exchange
 
     async def _serve(self, exchange: Exchange) -> None:

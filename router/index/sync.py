@@ -46,8 +46,8 @@ class Sync:
         self._reporter = reporter
         self.store = RedisStore(settings)
         self.connected: bool | None = None
-        self.is_keeper = False
-        """It stays as it was while Redis is away, so the keeper goes on following events."""
+        self.is_keeper = True
+        """Only Redis's answers change it, so some gateway follows events while Redis is away."""
         self._name = secrets.token_hex(6)
         self._has_company = False
         self._confirm_due = 0.0
@@ -56,10 +56,6 @@ class Sync:
         self._must_load = True
         self._save_due = 0.0
         self._saved_positions = deque([0], maxlen=SAVES_OF_FEED_KEPT)
-
-    @property
-    def has_connected(self) -> bool:
-        return self._epoch is not None
 
     async def run(self) -> None:
         task = asyncio.current_task()

@@ -41,7 +41,7 @@ class Exchange:
     trace_headers: dict[str, str] = field(default_factory=dict)
     priority: bytes = b"0"
     caller: str | None = None
-    """The name of the tenant whose key it bears."""
+    """The name of the tenant whose key it bears, or whose batch it is in."""
     tenant: Tenant | None = None
     """Set once that tenant's limits have admitted it."""
     body: bytes = b""
@@ -81,10 +81,6 @@ class Exchange:
     @property
     def api(self) -> Api:
         return APIS[self.path]
-
-    @property
-    def is_authenticated(self) -> bool:
-        return self.tenant is not None or self.caller is not None
 
     @property
     def will_be_repeated(self) -> bool:

@@ -113,3 +113,11 @@ async def test_a_tokenizer_loads_once_and_never_by_a_clients_name(monkeypatch):
         for model, status in [("mock", 200), ("someone/else", 404), ("mock", 200)]:
             assert (await front.post(chat("hi", model=model, max_tokens=1))).status_code == status
     assert loaded == [MODEL]
+
+
+async def test_a_gateway_that_has_never_reached_redis_follows_cache_events():
+    absent = {"url": f"redis://127.0.0.1:{free_port()}"}
+    async with emulated(cache_events=True) as url, gateway(url, redis=absent) as front:
+        [target] = front.gateway.fleet.routes
+        await eventually(lambda: target.shelf.spare)
+        assert front.gateway.sync.connected is False
