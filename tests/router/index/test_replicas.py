@@ -109,10 +109,12 @@ async def test_memory_levels_off_while_prompts_and_workers_change(server, monkey
             await eventually(lambda: all(front.gateway.fleet.ready for front in fronts))
             for number in range(40):  # 1,000 tokens each: five times the cache in each turn.
                 await fronts[number % 2].worker_for(chat(f"{turn}.{number:02} a b c d" * 350))
+            # The feed is counted, not weighed: timing decides how much its last entry holds.
             await eventually(lambda: client.xlen(PREFIX + "feed") <= 1)
+            keys = [key for key in client.keys("*") if not key.endswith(b"feed")]
             for front in fronts:  # As each does every ten seconds.
                 front.gateway.scheduler.forget_idle(3600)
-            stored = sum(client.memory_usage(key, samples=0) for key in client.keys("*"))
+            stored = sum(client.memory_usage(key, samples=0) for key in keys)
             held = weight(*(front.gateway.scheduler for front in fronts))
             samples.append((client.dbsize(), stored, held))
             await fronts[0].http.delete(f"/admin/workers/{name}", **AS_ADMIN)
