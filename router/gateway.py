@@ -56,7 +56,7 @@ class Gateway:
         if isinstance(self.tree, SharedTree):
             self.sync = Sync(settings.redis, self.tree, self.gossip)
         self.activity = Activity(self.gossip.held, self.sync.store if self.sync else None)
-        self.accounts = Accounts(settings, self.scheduler, self.activity)
+        self.accounts = Accounts(settings, self.activity)
         intake = Intake(self.fleet, self.tenants, settings)
         relay = Relay(session, self.scheduler, settings.timeouts)
         self.pipeline = Pipeline(intake, self.fleet, self.scheduler, relay, self.accounts, settings)

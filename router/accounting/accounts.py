@@ -3,13 +3,15 @@
 import time
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from router.accounting.activity import Activity
 from router.accounting.log import UsageLog
 from router.accounting.metrics import Metrics
 from router.accounting.record import FORMAT, Record, TracedRecord
+from router.accounting.savings import PrefillSpeed
+from router.fleet.worker import Worker
 from router.proxy.exchange import Exchange
-from router.scheduling.scheduler import Scheduler
 from router.settings import Settings
 
 if TYPE_CHECKING:
@@ -19,8 +21,9 @@ DIGITS = 6
 
 
 class Accounts:
-    def __init__(self, settings: Settings, scheduler: Scheduler, activity: Activity) -> None:
-        self._policy, self._activity = scheduler.policy, activity
+    def __init__(self, settings: Settings, activity: Activity) -> None:
+        self._activity = activity
+        self._speeds: WeakKeyDictionary[Worker, PrefillSpeed] = WeakKeyDictionary()
         self._block_size = settings.tree.block_size if settings.usage.block_hashes else None
         self.metrics = Metrics()
         self.log = UsageLog(settings.usage, shared=settings.processes > 1)
@@ -91,7 +94,9 @@ class Accounts:
             if counts.cached is not None:
                 record.cached_tokens = min(counts.cached, counts.prompt)
             record.predicted_tokens = min(placement.predicted, counts.prompt)
-            saved = self._policy.prefill_time(placement.target, record.hit)
-            record.prefill_saved = round(saved, DIGITS)
+            speed = self._speeds.setdefault(route.worker, PrefillSpeed())
+            if first_token is not None:
+                speed.note(counts.prompt - record.hit, first_token - placement.started)
+            record.prefill_saved = round(speed.time_for(record.hit), DIGITS)
         else:
             record.output_tokens = exchange.streamed_events

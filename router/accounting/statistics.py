@@ -28,7 +28,7 @@ class Figures(NamedTuple):
     predicted_hit_rate: float | None
     ttft_p50: float | None
     ttft_p99: float | None
-    prefill_saved: float
+    prefill_saved: float | None
     busy_hours: float
     cost: float | None
     cost_per_million_tokens: float | None
@@ -139,7 +139,7 @@ class Statistics:
             predicted_hit_rate=_ratio(group.predicted, group.prompt),
             ttft_p50=_percentile(ttfts, 0.5),
             ttft_p99=_percentile(ttfts, 0.99),
-            prefill_saved=group.saved,
+            prefill_saved=group.saved or None,
             busy_hours=hours,
             cost=cost,
             cost_per_million_tokens=None if cost is None else _ratio(cost * 1e6, tokens),

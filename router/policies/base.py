@@ -102,12 +102,8 @@ class Policy:
     def forget(self, target: Target) -> None:
         """A worker has left."""
 
-    def prefill_time(self, target: Target, tokens: int) -> float:
-        """The seconds that a prompt's first `tokens` take. Zero where speeds are not learned."""
-        return 0.0
-
     def waiting_work(self, job: Job) -> float:
-        """Likewise, the GPU time that a request needs and that has not begun."""
+        """The GPU time that a request has yet to begin. Zero where speeds are not learned."""
         return 0.0
 
     def cheapest(self, targets: Iterable[Target], cost: Callable[[Target], Any]) -> Target:

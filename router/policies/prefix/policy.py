@@ -166,9 +166,6 @@ class PrefixPolicy(Policy):
             self.pressure.served(job, placement, output, now)
         self.pressure.forget(job)
 
-    def prefill_time(self, target: Target, tokens: int) -> float:
-        return self.model.workers.get(target.shelf, self.model.typical).prefill(0, tokens)
-
     def waiting_work(self, job: Job) -> float:
         if job.priority == BACKGROUND:  # A batch waits by design, and should not buy GPUs.
             return 0.0
