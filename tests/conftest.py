@@ -1,11 +1,15 @@
 import os
 
 import pytest
+from hypothesis import settings
 
 # Triton reads this as it is imported, which torch may do in any test.
 os.environ["TRITON_INTERPRET"] = "1"
 # Tests run several models in one process, and OpenMP threads that spin would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
 
 
 @pytest.fixture(scope="session", autouse=True)

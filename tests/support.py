@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import subprocess
 import time
@@ -9,13 +10,19 @@ import time
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from prefixgate.errors import UserError
 from prefixgate.serving import available_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Below those that the system hands out, so none is taken before its server has started. Each of
+# the test processes begins at a different thousand.
+_PORTS = iter(range(10_000 + os.getpid() % 20 * 1000, 32_768))
 
 
 def free_port():
-    return available_port("127.0.0.1")
+    while True:
+        with contextlib.suppress(UserError):
+            return available_port("127.0.0.1", next(_PORTS))
 
 
 class _Server(uvicorn.Server):

@@ -164,7 +164,7 @@ async def test_with_no_settings_it_finds_what_a_gateway_wrote(stats, tmp_path, m
     ]
 
 
-@settings(derandomize=True, deadline=None, max_examples=50)
+@settings(max_examples=50)
 @given(
     st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("xy"), *[st.integers(1, 999)] * 2))
 )

@@ -78,10 +78,10 @@ events = st.one_of(
     st.tuples(st.just("cancel"), st.integers(0, 30)),
     st.tuples(st.just("clear"), st.none()),
 )
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+examples = settings(max_examples=150)
 
 
-@seeded
+@examples
 @given(shapes, st.lists(events, min_size=10, max_size=50))
 def test_no_schedule_loses_a_page_or_reads_a_wrong_one(shape, schedule):
     bench, cancelled = Bench(*shape), set()
@@ -106,7 +106,7 @@ def test_no_schedule_loses_a_page_or_reads_a_wrong_one(shape, schedule):
     assert len(scheduler.cache.free) == scheduler.cache.capacity
 
 
-@seeded
+@examples
 @given(shapes, st.lists(st.tuples(requests, st.integers(0, 25)), min_size=3, max_size=12))
 def test_skipping_ahead_equals_single_steps(shape, arrivals):
     def replay(most):

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, LlamaTokenizer
 
@@ -28,7 +28,6 @@ def test_text_continues_its_prompt_in_whole_characters(hf, prompt):
     assert b"".join(token_bytes(hf, token) for token in tokens) == TEXT.encode()
 
 
-@settings(derandomize=True, database=None)
 @given(st.lists(st.text("abc", max_size=3)), st.text("abc", min_size=1, max_size=4))
 def test_text_is_cut_at_a_stop_however_it_is_split(pieces, stop):
     finder, sent, found = StopFinder([stop]), "", False

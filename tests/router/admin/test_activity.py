@@ -77,7 +77,7 @@ def test_percentiles_are_within_a_bucket():
     assert Period().ttft(0.5) is None
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), max_size=15))
 def test_branches_count_the_prompts_through_them(prompts):
     def hashes(tokens):

@@ -27,7 +27,7 @@ def server(tmp_path):
 async def replicas(server, *workers, **settings):
     settings |= {"redis": {"url": server.url}, "admin_key": ADMIN}
     async with gateway(*workers, **settings) as first, gateway(*workers, **settings) as second:
-        await asyncio.sleep(0.1)  # They hear of each other.
+        await eventually(lambda: all(f.gateway.gossip.held_elsewhere for f in (first, second)))
         yield first, second
 
 

@@ -7,7 +7,7 @@ from router.index import snapshot
 from router.index.tree import PrefixTree
 from router.tokenizer.blocks import BlockHasher, count_blocks, hash_at, pack_tokens
 
-seeded = settings(derandomize=True, deadline=None, max_examples=200)
+examples = settings(max_examples=200)
 prompts = st.lists(st.integers(0, 2), max_size=10)
 
 
@@ -53,7 +53,7 @@ class PlainLru:
         return sum(hash_at(packed, block) in self.blocks for block in range(count_blocks(packed)))
 
 
-@seeded
+@examples
 @given(st.lists(st.tuples(st.sampled_from("ab"), prompts), max_size=40), st.integers(1, 25))
 def test_it_holds_what_a_plain_lru_cache_holds(requests, capacity):
     tree, twins = PrefixTree(capacity), {name: PlainLru(capacity) for name in "ab"}
@@ -65,7 +65,7 @@ def test_it_holds_what_a_plain_lru_cache_holds(requests, capacity):
         audit(tree)
 
 
-@seeded
+@examples
 @given(st.data())
 def test_overlapping_requests_keep_the_books_and_the_saved_copy_right(data):
     tree, running, saved = PrefixTree(14), [], {}

@@ -202,7 +202,7 @@ def test_those_waiting_for_a_worker_that_leaves_go_elsewhere():
     assert job.placement.target.name == "B"
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(max_examples=150)
 @given(st.data())
 def test_every_request_is_decided_and_nothing_is_left_behind(data):
     desk, jobs = Desk("prefix", "AB", cache_tokens=30_000, max_wait=3, max_requests=6), []

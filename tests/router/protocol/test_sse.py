@@ -1,4 +1,4 @@
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from router.protocol.sse import Framer, event_data, split_events
@@ -6,7 +6,6 @@ from router.protocol.sse import Framer, event_data, split_events
 payloads = st.lists(st.text("ab{} 한😀", min_size=1).map(lambda text: f"<{text}>".encode()))
 
 
-@settings(derandomize=True, deadline=None)
 @given(payloads, st.sampled_from([b"\n", b"\r\n", b"\r"]), st.lists(st.integers(1, 9), min_size=1))
 def test_events_survive_any_cuts_and_line_endings(sent, newline, sizes):
     wire = b"".join(b": note\ndata: %b\n\n" % payload for payload in sent).replace(b"\n", newline)

@@ -12,7 +12,7 @@ from router.tokenizer.blocks import pack_tokens
 from router.tokenizer.model import ModelTokenizer
 from tests.router.tokenizer.samples import FRAGMENTS, chat, prose
 
-seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+examples = settings(max_examples=40)
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=40).map("".join)
 
 
@@ -25,7 +25,7 @@ def tiny_pages():
         yield
 
 
-@seeded
+@examples
 @given(start=texts, endings=st.lists(texts, min_size=1, max_size=3), special=st.booleans())
 def test_growing_and_branching_text(any_tokenizer, start, endings, special):
     for text in [start, *(start + ending for ending in endings), start + "".join(endings), start]:
@@ -33,7 +33,7 @@ def test_growing_and_branching_text(any_tokenizer, start, endings, special):
         assert any_tokenizer.text_token_ids(text, special, "tiny pages").tolist() == expected
 
 
-@seeded
+@examples
 @given(contents=st.lists(texts, min_size=1, max_size=4))
 def test_every_turn_of_a_chat(any_tokenizer, contents):
     messages = []

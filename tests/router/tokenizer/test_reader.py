@@ -191,7 +191,7 @@ bodies = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=300)
 @given(fields=bodies, is_chat=st.booleans())
 def test_no_body_makes_it_raise(tokenizer_named, fields, is_chat):
     prompt = asyncio.run(reader_of(tokenizer_named("llama")).read(fields, is_chat, SPACE))
