@@ -96,7 +96,8 @@ class Accounts:
             record.predicted_tokens = min(placement.predicted, counts.prompt)
             speed = self._speeds.setdefault(route.worker, PrefillSpeed())
             if first_token is not None:
-                speed.note(counts.prompt - record.hit, first_token - placement.started)
+                seconds = min(first_token - placement.started, exchange.told_prefill)
+                speed.note(counts.prompt - record.hit, seconds)
             record.prefill_saved = round(speed.time_for(record.hit), DIGITS)
         else:
             record.output_tokens = exchange.streamed_events

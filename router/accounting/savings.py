@@ -10,7 +10,7 @@ from dataclasses import dataclass
 MEMORY = 4_000_000
 """In computed tokens. The best speed fades over this many, as one may have been a fluke."""
 LONG_ENOUGH = 512
-"""A shorter prefill's time is mostly overhead, and tells nothing of longer ones."""
+"""A shorter prefill's time is mostly overhead, and tells nothing of much longer ones."""
 
 
 @dataclass(slots=True)
@@ -26,4 +26,5 @@ class PrefillSpeed:
 
     def time_for(self, tokens: int) -> float:
         """Zero until it is known."""
-        return tokens * self._token_time if 0 < min(tokens, LONG_ENOUGH) <= self._longest else 0.0
+        known = 0 < min(tokens / 2, LONG_ENOUGH) <= self._longest
+        return tokens * self._token_time if known else 0.0

@@ -1,6 +1,7 @@
 """One request's state, from its arrival to its record."""
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -68,6 +69,7 @@ class Exchange:
     counts: Counts | None = None
     told_first_token: float | None = None
     """When an unstreamed answer began, where the worker's own times tell."""
+    told_prefill: float = math.inf
     streamed_events: int = 0
     responding: bool = False
     """Bytes have gone to the client, so there can be no retry."""
@@ -152,7 +154,7 @@ class Exchange:
             usage["queue_time"] = round(waited + placement.started - self.job.arrived, 6)
             if isinstance(prefill := usage.get("prefill_time"), int | float):
                 told = placement.started + max(waited + prefill, 0)
-                self.told_first_token = min(told, time.monotonic())
+                self.told_first_token, self.told_prefill = min(told, time.monotonic()), prefill
         if placement.first_token is not None:
             usage.setdefault("decoding_time", round(time.monotonic() - placement.first_token, 6))
         return usage

@@ -1,5 +1,6 @@
 """The estimate of prefill time saved, beside what simulated workers would really have taken."""
 
+import asyncio
 from collections import defaultdict
 
 import pytest
@@ -10,7 +11,7 @@ from benchmark.workloads.model import Load
 from benchmark.workloads.registry import make_workload
 from router.accounting.savings import MEMORY, PrefillSpeed
 from router.policies.prefix.policy import PrefixPolicy
-from tests.mocks import chat, gateway
+from tests.mocks import MockWorker, chat, gateway, usage
 from tests.records import logged
 from tests.router.callers import LONG, emulated
 from tests.support import MODEL
@@ -48,7 +49,7 @@ def test_the_estimate_is_near_the_truth_at_any_speed_and_load(workload, rate, sp
 def test_a_short_prefill_does_not_price_a_long_hit():
     speed = PrefillSpeed()
     speed.note(20, 0.01)
-    assert (speed.time_for(16), speed.time_for(50_000)) == (0.008, 0)
+    assert (speed.time_for(32), speed.time_for(50_000)) == (0.016, 0)
     speed.note(1000, 0.04)
     assert speed.time_for(50_000) == pytest.approx(2)
 
@@ -74,3 +75,15 @@ async def test_the_first_hit_is_priced_by_the_miss_before_it(tmp_path, policy):
     miss, hit = logged(tmp_path)
     computed = miss["prompt_tokens"] - miss["cached_tokens"]
     assert 4e-4 < hit["prefill_saved"] / hit["cached_tokens"] < miss["ttft"] / computed
+
+
+async def test_a_wait_that_the_worker_reports_is_not_priced_as_prefill(tmp_path):
+    async def after_a_wait(request, body):
+        await asyncio.sleep(0.06)
+        return await worker.answer(request, body)
+
+    async with MockWorker(after_a_wait) as worker:
+        worker.usage = usage(3000, 2000) | {"queue_time": 0.05, "prefill_time": 0.01}
+        async with gateway(worker, usage={"folder": str(tmp_path)}) as front:
+            await front.post(chat(LONG))
+    assert logged(tmp_path)[0]["prefill_saved"] == 0.02
