@@ -3,14 +3,11 @@
 import time
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 from router.accounting.activity import Activity
 from router.accounting.log import UsageLog
 from router.accounting.metrics import Metrics
 from router.accounting.record import FORMAT, Record, TracedRecord
-from router.accounting.savings import PrefillSpeed
-from router.fleet.worker import Worker
 from router.proxy.exchange import Exchange
 from router.settings import Settings
 
@@ -23,7 +20,6 @@ DIGITS = 6
 class Accounts:
     def __init__(self, settings: Settings, activity: Activity) -> None:
         self._activity = activity
-        self._speeds: WeakKeyDictionary[Worker, PrefillSpeed] = WeakKeyDictionary()
         self._block_size = settings.tree.block_size if settings.usage.block_hashes else None
         self.metrics = Metrics()
         self.log = UsageLog(settings.usage, shared=settings.processes > 1)
@@ -94,7 +90,7 @@ class Accounts:
             if counts.cached is not None:
                 record.cached_tokens = min(counts.cached, counts.prompt)
             record.predicted_tokens = min(placement.predicted, counts.prompt)
-            speed = self._speeds.setdefault(route.worker, PrefillSpeed())
+            speed = route.worker.prefill_speed
             if first_token is not None:
                 seconds = min(first_token - placement.started, exchange.told_prefill)
                 speed.note(counts.prompt - record.hit, seconds)

@@ -11,11 +11,14 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
+from heapq import nlargest
+from operator import attrgetter
 
 import msgspec
 
 from router.accounting.record import Record
 from router.index.store import REDIS_ERRORS, RedisStore
+from router.waiting import is_cancelled
 
 INTERVAL = 1.0
 WINDOW = 300
@@ -101,8 +104,7 @@ class Activity:
         self._records.append(record)
 
     async def run(self) -> None:
-        task = asyncio.current_task()
-        while task and not task.cancelling():  # The Redis client can swallow a cancellation.
+        while not is_cancelled():
             await asyncio.sleep(INTERVAL)
             if not (self._records or self._held()):
                 continue
@@ -136,17 +138,11 @@ class Activity:
         self.slots.setdefault(int(pulse.time // SLOT), Period()).add(pulse.period)
         oldest = (time.time() - WINDOW) // SLOT
         self.slots = {slot: period for slot, period in self.slots.items() if slot >= oldest}
-        self.decisions = sorted(self.decisions + pulse.decisions, key=_end, reverse=True)[
-            :DECISIONS
-        ]
+        self.decisions = nlargest(DECISIONS, self.decisions + pulse.decisions, attrgetter("ended"))
 
 
 def _untraced(record: Record) -> Record:
     return Record(**{name: getattr(record, name) for name in Record.__struct_fields__})
-
-
-def _end(record: Record) -> float:
-    return record.time.timestamp() + record.duration
 
 
 @contextlib.asynccontextmanager

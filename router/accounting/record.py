@@ -46,6 +46,11 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     prefill_saved: Amount = 0.0
 
     @property
+    def ended(self) -> float:
+        """In Unix time."""
+        return self.time.timestamp() + self.duration
+
+    @property
     def failed(self) -> bool:
         return self.outcome in ("error", "rejected")
 

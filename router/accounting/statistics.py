@@ -115,7 +115,7 @@ class Statistics:
         worker = record.worker, record.hourly_cost
         self.labels.update(record.labels)
         service, busy = self._services[worker], max(record.duration - record.held, 0)
-        end = record.time.timestamp() + record.duration
+        end = record.ended
         service.starts.append(end - busy)
         service.ends.append(end)
         group.busy[worker] += busy

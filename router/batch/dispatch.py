@@ -3,12 +3,12 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 
 from router.batch.lane import Lane
 from router.batch.plan import Group, Item, leaders, work_of
 from router.batch.sender import Sender
 from router.scheduling.ledger import Target
+from router.waiting import wait_at_most
 
 RECHECK = 0.5
 """Seconds. Workers come and go, and other traffic ends, without a word to the batch."""
@@ -35,9 +35,7 @@ class Dispatcher:
                     await asyncio.sleep(0)  # So that it is on the lane's books.
                 else:
                     self._changed.clear()
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(RECHECK):
-                            await self._changed.wait()
+                    await wait_at_most(RECHECK, self._changed)
 
     def _follow_fleet(self) -> None:
         for target in self._lanes.keys() - self._targets:

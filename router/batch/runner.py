@@ -15,8 +15,6 @@ from router.scheduling.ledger import Target
 from router.tenants.tenant import Tenant
 from router.tokenizer.prompt import Prompt
 
-__all__ = ["Totals", "run_batch"]
-
 
 async def run_batch(
     gateway: Gateway,

@@ -1,7 +1,6 @@
 """The workers, as they come and go, kept up to date by probes."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Collection, Coroutine, Iterable
@@ -21,6 +20,7 @@ from router.fleet.worker import Route, Worker
 from router.scheduling.ledger import Target
 from router.scheduling.scheduler import Scheduler
 from router.settings import Settings
+from router.waiting import wait_at_most
 
 log = logging.getLogger(__name__)
 
@@ -134,9 +134,7 @@ class Fleet:
             await self._probe(worker, describe=number % PROBES_BETWEEN_DESCRIPTIONS == 0)
             if probed := self._unprobed.pop(worker, None):
                 probed.set()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._settings.health.interval):
-                    await worker.probe_wanted.wait()
+            await wait_at_most(self._settings.health.interval, worker.probe_wanted)
             if worker.draining and not any(t.own_load.requests for t in worker.targets):
                 break
         del self.workers[worker.name]

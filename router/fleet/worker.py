@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from yarl import URL
 
+from router.accounting.savings import PrefillSpeed
 from router.fleet.engines.base import Engine, EventSource, sources_by_rank
 from router.fleet.health import UNPROBED, Health
 from router.fleet.settings import WorkerSettings
@@ -24,6 +25,7 @@ class Worker:
         """Its source, such as Kubernetes, says that it should get no requests for now."""
         self.probe_wanted = asyncio.Event()
         self.findings = Findings()
+        self.prefill_speed = PrefillSpeed()
         self._urls: dict[str, URL] = {}
 
     @property

@@ -19,6 +19,7 @@ from router.index import snapshot
 from router.index.shared import AnyChange, SharedTree
 from router.index.store import REDIS_ERRORS, News, RedisStore
 from router.settings import RedisSettings
+from router.waiting import is_cancelled
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -58,8 +59,7 @@ class Sync:
         self._saved_positions = deque([0], maxlen=SAVES_OF_FEED_KEPT)
 
     async def run(self) -> None:
-        task = asyncio.current_task()
-        while task and not task.cancelling():  # The Redis client can swallow a cancellation.
+        while not is_cancelled():
             await asyncio.sleep(self._pause())
             await self.step()
 

@@ -4,6 +4,8 @@ from typing import Any
 
 from router.protocol.request import Fields
 
+BYTES_PER_TOKEN = 4
+"""A guess, for where nobody has counted."""
 LARGEST_COUNT = 2**40
 """Counts are added up and sent on in 64 bits, so one absurd count must not get in."""
 

@@ -6,6 +6,7 @@ import msgspec
 
 from router.protocol.apis.base import AgentApi, chat_counts, present
 from router.protocol.request import Fields, with_fields
+from router.protocol.usage import BYTES_PER_TOKEN
 from router.proxy.exchange import Exchange
 from router.tenants.isolation import TELLING_FIELDS, conceal
 
@@ -21,7 +22,7 @@ def edit_whole(exchange: Exchange, body: bytes) -> bytes:
     if not isinstance(api := exchange.api, AgentApi):
         return _edit_by_load(exchange, body)
     answer = msgspec.json.decode(body, type=Fields)
-    output_estimate = len(str(answer.get("output") or answer.get("content"))) // 4
+    output_estimate = len(str(answer.get("output") or answer.get("content"))) // BYTES_PER_TOKEN
     answer["usage"] = final_usage(exchange, api, answer.get("usage"), output_estimate)
     edit_envelope(exchange, answer)
     return msgspec.json.encode(answer)

@@ -13,7 +13,7 @@ from router.protocol.apis import APIS
 from router.protocol.apis.responses import Responses
 from router.protocol.errors import ApiError, prompt_too_long
 from router.protocol.request import ABSENT, Fields, parse_body, wants_usage
-from router.protocol.usage import whole_number
+from router.protocol.usage import BYTES_PER_TOKEN, whole_number
 from router.proxy.exchange import Exchange
 from router.scheduling.job import Job
 from router.scheduling.ledger import Target
@@ -24,7 +24,6 @@ from router.tenants.response_ids import ResponseIds
 from router.tokenizer.prompt import Prompt
 
 PATHS = frozenset(APIS)
-BYTES_PER_TOKEN = 4
 CACHE_KEY_FIELDS = ("extra_key", "lora_path")
 CACHE_SKIPPING_FIELDS = ("prompt_logprobs", "echo", "truncate_prompt_tokens")
 

@@ -13,6 +13,7 @@ from router.protocol.asgi import EVENT_STREAM, ClientLeft, Header, respond
 from router.protocol.errors import ApiError
 from router.protocol.request import Fields, with_fields
 from router.protocol.sse import event_data, split_events
+from router.protocol.usage import BYTES_PER_TOKEN
 from router.proxy.agent_stream import AgentStream
 from router.proxy.answers import edit_whole
 from router.proxy.exchange import BUSY, Exchange
@@ -214,7 +215,7 @@ def _open_stream(exchange: Exchange) -> Stream:
 
 def _edit_completion(exchange: Exchange, body: bytes) -> bytes:
     answer = _decode_answer(body)
-    usage = exchange.annotate(answer.usage, len(answer.choices) // 4)
+    usage = exchange.annotate(answer.usage, len(answer.choices) // BYTES_PER_TOKEN)
     return _concealed(exchange, with_fields(body, {"usage": usage}))
 
 

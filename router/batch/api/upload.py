@@ -13,10 +13,11 @@ from starlette.requests import Request
 
 from router.batch.api.objects import Expiry, File, new_id, now
 from router.batch.api.store import Store
+from router.batch.lines import MOST_BYTES
 from router.files import append_privately
 from router.protocol.errors import ApiError
 
-LARGEST_FILE = 200 * 2**20
+LARGEST_FILE = MOST_BYTES
 LARGEST_REST = 16 * 2**10  # Of the form: its boundaries, headers and other fields.
 
 

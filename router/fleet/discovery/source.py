@@ -5,6 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 
 from router.fleet.roster import Roster
+from router.waiting import is_cancelled
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,6 @@ class Source(ABC):
             self.problem = None
 
     async def run(self) -> None:
-        task = asyncio.current_task()
-        while task and not task.cancelling():  # A client can swallow a cancellation.
+        while not is_cancelled():
             await (asyncio.sleep(self._interval) if self.problem else self.follow())
             await self.refresh()
