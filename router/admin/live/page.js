@@ -96,7 +96,7 @@ function showTiles({ totals, history, held, slot }) {
     ),
     tile(
       "Prefill time saved", "green", duration(totals.saved || null),
-      "estimated from learned speeds",
+      "estimated from past prefills",
       over((period) => period.saved),
     ),
     tile(
