@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from prefixgate.errors import UserError
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 
 def read_profile(file: str | Path | None) -> Profile:

@@ -19,43 +19,66 @@ class WorkerOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
-    served_name: str | None = Field(None, description="The name in requests. Default: the model.")
+    served_name: str | None = Field(
+        default=None, description="The name in requests. Default: the model."
+    )
     host: str = "127.0.0.1"
-    port: int = Field(8100, ge=0, le=65535)
+    port: int = Field(default=8100, ge=0, le=65535)
     api_key: SecretStr | None = Field(
-        None, min_length=8, description="Every route but /health then needs it."
+        default=None, min_length=8, description="Every route but /health then needs it."
     )
     allow_public_without_keys: bool = Field(
-        False, description="Listen beyond loopback although no key is set."
+        default=False, description="Listen beyond loopback although no key is set."
     )
-    device: str | None = Field(None, description="Default: cuda if there is one, else cpu.")
-    dtype: str | None = Field(None, description="Default: float32 on cpu, else the model's own.")
-    cache_tokens: int | None = Field(None, gt=0, description="Default: sized from memory.")
-    context_tokens: int | None = Field(None, gt=1, description="Default: the model's limit.")
-    block_size: int = Field(16, gt=0, description="Tokens in a cache page.")
-    step_tokens: int = Field(1024, gt=0, description="Most tokens computed in one step.")
-    max_running: int = Field(64, gt=0, description="Most sequences computed together.")
-    max_waiting: int = Field(4096, gt=0, description="With this many queued, requests get a 503.")
+    device: str | None = Field(default=None, description="Default: cuda if there is one, else cpu.")
+    dtype: str | None = Field(
+        default=None, description="Default: float32 on cpu, else the model's own."
+    )
+    cache_tokens: int | None = Field(default=None, gt=0, description="Default: sized from memory.")
+    context_tokens: int | None = Field(
+        default=None, gt=1, description="Default: the model's limit."
+    )
+    block_size: int = Field(default=16, gt=0, description="Tokens in a cache page.")
+    step_tokens: int = Field(default=1024, gt=0, description="Most tokens computed in one step.")
+    max_running: int = Field(default=64, gt=0, description="Most sequences computed together.")
+    max_waiting: int = Field(
+        default=4096, gt=0, description="With this many queued, requests get a 503."
+    )
     order: Literal["prefix", "arrival"] = Field(
-        "prefix", description="What starts next: prefix, or arrival, as when emulating."
+        default="prefix", description="What starts next: prefix, or arrival, as when emulating."
     )
     sliding_window: int | None = Field(
-        None, gt=0, description="Tokens that a token attends to. Default: the model's own."
+        default=None, gt=0, description="Tokens that a token attends to. Default: the model's own."
     )
-    sink_tokens: int = Field(0, ge=0, description="First tokens that every window also keeps.")
-    host_cache_tokens: int = Field(0, ge=0, description="Evicted tokens kept in host memory.")
-    disk_cache_tokens: int = Field(0, ge=0, description="Evicted tokens kept on disk.")
-    disk_cache_folder: DirectoryPath | None = Field(None, description="Holds the disk tier's file.")
-    pin_quota: float = Field(0.25, ge=0, le=0.5, description="The share of the cache for pins.")
-    pin_file: FilePath | None = Field(None, description="A JSON list of chats to pin at start.")
-    allow_debug_config: bool = Field(False, description="Honour `debug_config` in requests.")
+    sink_tokens: int = Field(
+        default=0, ge=0, description="First tokens that every window also keeps."
+    )
+    host_cache_tokens: int = Field(
+        default=0, ge=0, description="Evicted tokens kept in host memory."
+    )
+    disk_cache_tokens: int = Field(default=0, ge=0, description="Evicted tokens kept on disk.")
+    disk_cache_folder: DirectoryPath | None = Field(
+        default=None, description="Holds the disk tier's file."
+    )
+    pin_quota: float = Field(
+        default=0.25, ge=0, le=0.5, description="The share of the cache for pins."
+    )
+    pin_file: FilePath | None = Field(
+        default=None, description="A JSON list of chats to pin at start."
+    )
+    allow_debug_config: bool = Field(
+        default=False, description="Honour `debug_config` in requests."
+    )
     cache_events: bool | None = Field(
-        None, description="Publish them: true or false. Default: true on loopback with no key."
+        default=None,
+        description="Publish them: true or false. Default: true on loopback with no key.",
     )
-    eager: bool = Field(False, description="On a GPU, decode without CUDA graphs.")
-    threads: int | None = Field(None, gt=0, description="CPU threads. Default: torch's choice.")
-    max_body_bytes: int = Field(8 * 2**20, gt=0, description="Larger requests get a 413.")
-    log_interval: float = Field(10, gt=0, description="Seconds between hit-rate log lines.")
+    eager: bool = Field(default=False, description="On a GPU, decode without CUDA graphs.")
+    threads: int | None = Field(
+        default=None, gt=0, description="CPU threads. Default: torch's choice."
+    )
+    max_body_bytes: int = Field(default=8 * 2**20, gt=0, description="Larger requests get a 413.")
+    log_interval: float = Field(default=10, gt=0, description="Seconds between hit-rate log lines.")
 
     @model_validator(mode="after")
     def _safe(self) -> Self:
@@ -72,6 +95,12 @@ class WorkerOptions(BaseModel):
 class EmulationOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    profile: str | None = Field(None, description="A JSON file of timings. Default: an H100's.")
-    speedup: float = Field(1, gt=0, description="Run this many times faster than the profile.")
-    count: int = Field(1, gt=0, description="Workers in this process, on consecutive ports.")
+    profile: str | None = Field(
+        default=None, description="A JSON file of timings. Default: an H100's."
+    )
+    speedup: float = Field(
+        default=1, gt=0, description="Run this many times faster than the profile."
+    )
+    count: int = Field(
+        default=1, gt=0, description="Workers in this process, on consecutive ports."
+    )

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from benchmark.client.answer import Failure
 from benchmark.client.endpoint import BenchError, ClientOptions, Endpoint
 from benchmark.client.prompts import PromptWriter
-from benchmark.client.strain import Strain
+from benchmark.client.saturation import ClientSaturation
 from benchmark.client.tally import CountTokens, Tally
 from benchmark.driver import Conversation, Driver
 from benchmark.results import Run, Slo, Summary, summarize
@@ -66,7 +66,7 @@ class Arm:
         self._name, self._endpoint, self._plan = name, endpoint, plan
         self._writer = PromptWriter(plan.workload.block_size)
         self._tally = Tally(plan.count_tokens)
-        self._strain = Strain()
+        self._saturation = ClientSaturation()
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[None]] = set()
         self._most_in_flight = 0
@@ -78,15 +78,15 @@ class Arm:
         """The result, and warnings about it."""
         try:
             async with self._group:
-                self._spawn(self._strain.watch())
+                self._spawn(self._saturation.watch())
                 self._driver.start()
                 await self._show_progress()
                 for task in self._tasks:
                     task.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        log.info("The client held up to %d requests, %s", self._most_in_flight, self._strain)
-        notes = self._tally.close() + self._strain.notes()
+        log.info("The client held up to %d requests, %s", self._most_in_flight, self._saturation)
+        notes = self._tally.close() + self._saturation.notes()
         return self._result(), notes
 
     def time(self) -> float:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from benchmark.client.answer import Failure
 from benchmark.client.endpoint import BenchError, Endpoint
 from benchmark.client.probes import Decode, Prefill, Prober
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 TIMES = ("step", "context_token", "decode_sequence", "prefill_token", "attention")
 LIMITS = ("cache_tokens", "context_tokens", "step_tokens", "max_running")

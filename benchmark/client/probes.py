@@ -9,7 +9,7 @@ from benchmark.client.answer import Answer
 from benchmark.client.endpoint import BenchError, Endpoint
 from benchmark.client.prompts import PromptWriter
 from router.protocol.usage import reported_cached
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 SHORTEST = 32
 BATCHES = (1, 4, 16, 64, 128)

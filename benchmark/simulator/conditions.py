@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from benchmark.results import Slo
 from router.scheduling.settings import QueueSettings
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 
 @dataclass(frozen=True)

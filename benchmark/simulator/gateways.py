@@ -12,7 +12,7 @@ from router.index.shared import AnyChange, SharedTree
 from router.index.tree import PrefixTree
 from router.policies.base import Context, Policy
 from router.scheduling.job import Job
-from router.scheduling.ledger import Load
+from router.scheduling.ledger import Gauges, Load
 from router.scheduling.scheduler import TICK, Scheduler
 
 PROBE_INTERVAL = 1.0
@@ -26,7 +26,10 @@ class ExactTree(PrefixTree):
     workers: Sequence[SimulatedWorker]
 
     def match(self, hashes: bytes) -> dict[Shelf, int]:
-        return {self.shelves[worker.name]: worker.tiers.peek(hashes) for worker in self.workers}
+        return {
+            self.shelves[worker.name]: worker.scheduler.tiers.peek(hashes)
+            for worker in self.workers
+        }
 
 
 class Gateways:
@@ -67,8 +70,10 @@ class Gateways:
         for worker in self._workers:
             target = scheduler.add_target(worker.name)
             target.block_size = block_size
-            target.shelf.lower = worker.lower_tokens // block_size
-            tree.describe(target.shelf, worker.cache.capacity + target.shelf.lower, "")
+            info = worker.scheduler.info()
+            lower = max(info.host_tokens, info.disk_tokens) - info.cache_tokens
+            target.shelf.lower = max(lower, 0) // block_size
+            tree.describe(target.shelf, worker.scheduler.cache.capacity + target.shelf.lower, "")
         return scheduler
 
     def _tick(self, scheduler: Scheduler) -> None:
@@ -80,7 +85,8 @@ class Gateways:
 
     def _probe(self) -> None:
         for index, worker in enumerate(self._workers):
-            gauges = worker.gauges()
+            info = worker.scheduler.info()
+            gauges = Gauges(info.running, info.waiting, info.used_tokens / info.cache_tokens)
             for scheduler, targets in self._targets.items():
                 scheduler.observe(targets[index], gauges)
         interval = SCRAPE_INTERVAL if self._setup.exact_view else PROBE_INTERVAL

@@ -4,40 +4,32 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmark.simulator.clock import VirtualClock
-from router.scheduling.ledger import Gauges
-from worker.cache import PrefixCache
-from worker.scheduler import Scheduler, Step
-from worker.sequence import Sequence
-from worker.tables import PageTables
-from worker.tiers import Tiers
-from worker.timing import Profile
+from worker.engine.scheduler import Schedule, build_scheduler
+from worker.kv.sequence import Sequence
+from worker.runners.emulated.sizes import apply_profile
+from worker.runners.emulated.timing import Profile
+from worker.settings import WorkerOptions
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Task(Sequence):
+    """A request at a simulated worker."""
+
     on_first_token: Callable[[], None] | None
     on_end: Callable[[], None]
 
 
 class SimulatedWorker:
+    """Drives the worker's scheduler from a virtual clock, as its engine does from an event loop."""
+
     def __init__(self, name: str, profile: Profile, block_size: int, clock: VirtualClock) -> None:
+        options, profile = apply_profile(WorkerOptions(model=name, block_size=block_size), profile)
         self.name, self.profile, self._clock = name, profile, clock
-        self.cache = PrefixCache(profile.cache_tokens // block_size)
-        lower = profile.host_tokens // block_size, profile.disk_tokens // block_size
-        self.tiers = Tiers(self.cache, *lower)
-        self.lower_tokens = (max(self.cache.capacity, *lower) - self.cache.capacity) * block_size
-        tables = PageTables(self.tiers, block_size)
-        self.scheduler = Scheduler(tables, profile.step_tokens, profile.max_running)
-        self.longest = min(profile.context_tokens, self.cache.capacity * block_size)
-        self._cancelled: list[Task] = []
-        self._step: Step | None = None
+        self.scheduler = build_scheduler(options, profile.cache_tokens)
+        self.longest = min(profile.context_tokens, profile.cache_tokens)
+        self._step: Schedule | None = None
         self._began = 0.0
         self._repeats = 0
-
-    def gauges(self) -> Gauges:
-        scheduler, cache = self.scheduler, self.cache
-        use = 1 - cache.available / cache.capacity
-        return Gauges(scheduler.running, len(scheduler.waiting), use)
 
     def submit(self, task: Task) -> None:
         self.scheduler.add(task)
@@ -47,38 +39,29 @@ class SimulatedWorker:
             self._interrupt()
 
     def cancel(self, task: Task) -> None:
-        self._cancelled.append(task)
+        self.scheduler.cancel(task)
         self._interrupt()
 
     def _begin(self) -> None:
-        while self._cancelled:
-            self.scheduler.finish(self._cancelled.pop())
-        self._step = None if self.scheduler.idle else self.scheduler.plan()
+        self._step = self.scheduler.plan()
         if self._step:
             self._began = self._clock.now
-            self._run_for(self._step, self._step.repeats)
+            self._run_for(self._step, self._step.shape.repeats)
 
-    def _run_for(self, step: Step, repeats: int) -> None:
-        scheduler, profile = self.scheduler, self.profile
-        seconds = profile.decode_time(len(scheduler.decoding), scheduler.decode_context, repeats)
-        if step.copies:
-            seconds += profile.load_time(step.copies, scheduler.block_size)
-        for chunk in step.chunks:
-            seconds += profile.prefill_time(chunk.start, chunk.end)
+    def _run_for(self, step: Schedule, repeats: int) -> None:
+        seconds = self.profile.step_time(step.shape, self.scheduler.block_size, repeats)
         self._repeats = repeats
         self._clock.call_at(self._began + seconds, self._end, step, repeats)
 
     def _interrupt(self) -> None:
         """Cut a run of decode steps short at the next boundary."""
         if self._step and self._repeats > 1:
-            scheduler, elapsed = self.scheduler, self._clock.now - self._began
-            done = self.profile.steps_to_reach(
-                len(scheduler.decoding), scheduler.decode_context, elapsed
-            )
+            shape, elapsed = self._step.shape, self._clock.now - self._began
+            done = self.profile.steps_to_reach(shape.decodes, shape.context, elapsed)
             if done < self._repeats:
                 self._run_for(self._step, done)
 
-    def _end(self, step: Step, repeats: int) -> None:
+    def _end(self, step: Schedule, repeats: int) -> None:
         if step is not self._step or repeats != self._repeats:
             return
         finished = self.scheduler.advance(step, repeats)

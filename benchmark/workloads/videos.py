@@ -8,7 +8,7 @@ from random import Random
 
 from benchmark.workloads.model import Part, WorkloadError
 from benchmark.workloads.text import key_of
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 MEDIA_TYPES = {
     ".mp4": "video/mp4",

@@ -11,7 +11,7 @@ from prefixgate.commands.worker import require_torch
 from prefixgate.errors import UserError, summary
 
 if TYPE_CHECKING:
-    from worker.torch_runner.gpu.shapes import Shape
+    from worker.runners.torch.gpu.shapes import Shape
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
     if not find_spec("triton"):
         raise UserError("the GPU path needs Triton, which runs on Linux: pip install triton")
 
-    from worker.torch_runner.gpu.shapes import SHAPES
+    from worker.runners.torch.gpu.shapes import SHAPES
 
     shape = SHAPES[args.shape]
     place = "the CPU, where no graph is captured and speeds mean nothing"
@@ -52,7 +52,7 @@ def run(args: Namespace) -> None:
 
 
 def _check(shape: "Shape", module: Any) -> None:
-    from worker.torch_runner.gpu.check import checks
+    from worker.runners.torch.gpu.check import checks
 
     print(f"\n{'Against the plain path':36}{'error':>9}{'limit':>9}")
     passed = True
@@ -67,7 +67,7 @@ def _check(shape: "Shape", module: Any) -> None:
 def _report_cache(shape: "Shape", module: Any) -> None:
     import torch
 
-    from worker.torch_runner.model import PagedModel
+    from worker.runners.torch.model import PagedModel
 
     if shape.device == "cuda":
         model = PagedModel(shape.options(cache_tokens=None), module)
@@ -79,7 +79,7 @@ def _report_cache(shape: "Shape", module: Any) -> None:
 def _time(shape: "Shape", module: Any) -> None:
     import torch
 
-    from worker.torch_runner.gpu import speed
+    from worker.runners.torch.gpu import speed
 
     gc.collect()  # A model and its graphs refer to each other, and so keep their cache.
     torch.cuda.empty_cache()

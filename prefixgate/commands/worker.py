@@ -108,7 +108,7 @@ def _serve_model(options: WorkerOptions) -> None:
     available_port(options.host, options.port)
     require_torch()
 
-    from worker.server import create_app
+    from worker.api.server import create_app
 
     try:
         app = create_app(options)
@@ -128,7 +128,7 @@ def _emulate(options: WorkerOptions, emulation: EmulationOptions) -> None:
     do_without_torch()
 
     from router.tokenizer.model import ModelTokenizer
-    from worker.emulation.server import emulated_apps
+    from worker.api.emulation import emulated_apps
 
     try:
         apps = emulated_apps(options, profile, ModelTokenizer.load(options.model), len(ports))

@@ -3,23 +3,30 @@
 import msgspec
 
 
-class WorkerInfo(msgspec.Struct, kw_only=True):
-    model: str
-    tokenizer: str | None
-    context_tokens: int
+class CacheInfo(msgspec.Struct, kw_only=True):
+    """The size of a worker's KV cache, and the load on it."""
+
     block_size: int
     cache_tokens: int
-    generation: str
-    """Changes whenever the cache starts empty: at a restart or a reset."""
     host_tokens: int = 0
     disk_tokens: int = 0
     """The sizes of the tiers that evicted pages move down to."""
+    running: int = 0
+    waiting: int = 0
+    used_tokens: int = 0
+    """Locked by running requests."""
+
+
+class WorkerInfo(CacheInfo, kw_only=True):
+    """The whole answer of `GET /info`."""
+
+    model: str
+    tokenizer: str | None
+    context_tokens: int
+    generation: str
+    """Changes whenever the cache starts empty: at a restart or a reset."""
     events: str | None = None
     events_replay: str | None = None
     """ZMQ endpoints of cache events, in which `*` stands for the worker's host."""
     step_tokens: int | None = None
     max_running: int | None = None
-    running: int = 0
-    waiting: int = 0
-    used_tokens: int = 0
-    """Cache held by running requests."""

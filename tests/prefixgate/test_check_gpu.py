@@ -5,7 +5,7 @@ from prefixgate.cli import main
 
 pytest.importorskip("triton")
 
-from worker.torch_runner.gpu import batch
+from worker.runners.torch.gpu import batch
 
 torch.set_num_threads(1)  # On tensors this small, threads only wait for each other.
 

@@ -9,7 +9,7 @@ from tests.mocks import DONE, chat
 from tests.prefixgate.servers import ready
 from tests.router.callers import emulated
 from tests.support import eventually
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 CHAT = "/v1/chat/completions"
 

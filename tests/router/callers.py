@@ -5,10 +5,10 @@ from unittest.mock import patch
 
 from router.tokenizer.model import ModelTokenizer
 from tests.support import MODEL, serving
-from worker.emulation.server import emulated_apps
-from worker.emulation.words import single_token_words
+from worker.api.emulation import emulated_apps
+from worker.runners.emulated.timing import Profile
+from worker.runners.emulated.words import single_token_words
 from worker.settings import WorkerOptions
-from worker.timing import Profile
 
 ADMIN_KEY = "planted-admin-key"
 LONG = "A long shared opening. " * 100
@@ -44,6 +44,6 @@ def smollm():
 def emulated(port=0, tokenizer=None, profile=None, **options):
     """The real worker's server over a runner without weights. It serves the model "mock"."""
     options = WorkerOptions(**{"model": MODEL, "served_name": "mock", **options})
-    with patch("worker.emulation.server.single_token_words", words_of):
+    with patch("worker.api.emulation.single_token_words", words_of):
         (app,) = emulated_apps(options, profile or Profile().faster(20), tokenizer or smollm())
     return serving(app, port)

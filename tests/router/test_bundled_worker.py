@@ -10,7 +10,7 @@ from tests.mocks import chat, gateway
 from tests.router.callers import ADMIN, ADMIN_KEY, LONG, bearer, caller, emulated, smollm, tenant
 from tests.router.tokenizer.conftest import TEMPLATE, llama
 from tests.support import MODEL, eventually, free_port
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 KEY = "the-workers-key"
 

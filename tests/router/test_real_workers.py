@@ -6,7 +6,7 @@ import httpx
 
 from tests.mocks import gateway
 from tests.support import MODEL, RedisServer, eventually, serving
-from worker.server import create_app
+from worker.api.server import create_app
 from worker.settings import WorkerOptions
 
 COMPUTED = "prefixgate_worker_prefilled_tokens_total"

@@ -1,11 +1,19 @@
 """Tiny random models, and a check that no page is lost."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import torch
+from tokenizers import Regex, Tokenizer, decoders
+from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from worker.window import WindowTables
+from worker.kv.window import WindowTables
+
+_LETTERS = Tokenizer(WordLevel({str(token): token for token in range(100)}))
+_LETTERS.decoder = decoders.Sequence([decoders.Replace(Regex(".+"), "x"), decoders.Fuse()])
+NO_TEXT = SimpleNamespace(backend_tokenizer=_LETTERS)
+"""In place of a tokenizer. Each of the first hundred tokens reads as one letter."""
 
 SHAPE = {
     "hidden_size": 32,
@@ -49,16 +57,16 @@ def audit(scheduler):
     """Every page is in exactly one place, and every lock belongs to a running sequence or a pin."""
     cache = scheduler.cache
     running = [*scheduler.prefilling, *scheduler.decoding]
-    anchors = [run for pin in scheduler.pins.by_id.values() for run in pin.held or ()]
+    anchors = [run for pin in scheduler.pins.by_id.values() for run in pin.locked or ()]
     private = []
     for sequence in running:
-        anchors += [sequence.anchor, *sequence.held.values()]
+        anchors += [sequence.anchor, *sequence.locked.values()]
         if isinstance(scheduler.tables, WindowTables):
             private += [sequence.pages[block] for block in sequence.unshared]
         else:
             private += sequence.pages[sequence.anchor.end :]
         assert sequence.pages[: sequence.anchor.end] == cache.pages_to(sequence.anchor)
-        assert all([sequence.pages[block]] == run.pages for block, run in sequence.held.items())
+        assert all([sequence.pages[block]] == run.pages for block, run in sequence.locked.items())
     audit_cache(cache, anchors, private)
     for lower in scheduler.tiers.lower.values():
         audit_cache(lower, [], [])

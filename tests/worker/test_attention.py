@@ -1,17 +1,14 @@
 """Paged attention against its definition, and the fused CPU pass in bfloat16."""
 
-from array import array
-from types import SimpleNamespace
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import MODEL
-from worker.runner import Work
+from worker.engine.step import Work
+from worker.runners.torch.attention import PagedBatch
+from worker.runners.torch.model import PagedModel
 from worker.settings import WorkerOptions
-from worker.torch_runner.attention import PagedBatch
-from worker.torch_runner.model import PagedModel
 
 PAGE = 16
 
@@ -27,12 +24,12 @@ def test_families_loners_and_chunks_in_one_step(window, sinks):
     batch = []
     for shared, start, count in shapes:
         pages = shared + [next(free) for _ in range(-(-(start + count) // PAGE) - len(shared))]
-        batch.append(Work(SimpleNamespace(pages=pages), start, start + count))
+        batch.append(Work([0] * count, start, pages))
     paged = PagedBatch(batch, store, PAGE, sinks)
     query, key, value = (torch.randn(paged.offsets[-1], heads, 8) for heads in (6, 2, 2))
     output = paged.attend(0, query, key, value, 0.3, window)
 
-    places = [(work.generation.pages, at) for work in batch for at in range(work.start, work.end)]
+    places = [(work.pages, at) for work in batch for at in range(work.start, work.end)]
     for row, (pages, at) in enumerate(places):
         seen = [p for p in range(at + 1) if not window or p < sinks or p > at - window]
         slots = [pages[p // PAGE] * PAGE + p % PAGE for p in seen]
@@ -55,8 +52,7 @@ def test_bfloat16_is_about_as_accurate_as_in_transformers():
         )
         rows = []
         for start, end in zip([0, *ends], ends, strict=False):
-            generation = SimpleNamespace(tokens=array("I", tokens[:end]), pages=list(range(32)))
-            rows.append(ours.forward([Work(generation, start, end)]))
+            rows.append(ours.forward([Work(tokens[start:end], start, list(range(32)))]))
     our_error, their_error = (
         (logits.log_softmax(-1) - exact.log_softmax(-1)).abs().mean()
         for logits in (torch.cat(rows), theirs)

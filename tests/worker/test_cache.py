@@ -13,10 +13,10 @@ from router.tokenizer.blocks import BlockHasher, pack_tokens
 from tests.worker.support import audit, save_tiny_model
 from tests.worker.test_logits import BLOCK, Rig, prompt
 from tests.worker.test_scheduler import Bench
-from worker.order import MOST_OVERTAKEN
-from worker.pinning import pinning
-from worker.tiers import Tier
-from worker.timing import Profile
+from worker.api.pins import pinning
+from worker.engine.order import MOST_OVERTAKEN
+from worker.kv.tiers import Tier
+from worker.runners.emulated.timing import Profile
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ async def random_client(rig, chance, history):
         elif kind < 0.35 and not rig.engine.pins.by_id:
             with pinning(rig.engine, tokens[:12], "") as pin:
                 await rig.check([tokens[:12]], tokens=1)
-            assert pin.held
+            assert pin.locked
             await rig.check([tokens])
             rig.engine.unpin(pin.id)
         else:
@@ -178,4 +178,4 @@ def test_a_simulated_worker_pays_for_loading_and_not_for_computing():
     clock.run(until=3)
     expected = profile.step + 400 * profile.host_load_token + profile.prefill_time(400, 401)
     assert ends[2] - 2 == pytest.approx(expected)
-    assert worker.tiers.lower[Tier.HOST].capacity * BLOCK == 2000
+    assert worker.scheduler.tiers.lower[Tier.HOST].capacity * BLOCK == 2000

@@ -13,9 +13,9 @@ from router.index.tree import PrefixTree
 from router.tokenizer.blocks import BlockHasher, pack_tokens
 from router.tokenizer.model import ModelTokenizer
 from tests.support import MODEL, eventually, serving
-from worker.emulation.server import emulated_apps
+from worker.api.emulation import emulated_apps
+from worker.runners.emulated.timing import Profile
 from worker.settings import WorkerOptions
-from worker.timing import Profile
 
 SYSTEM = {"messages": [{"role": "system", "content": "Answer in rhyme. " * 12}]}
 ASKED = {"messages": [*SYSTEM["messages"], {"role": "user", "content": "Hi"}], "max_tokens": 1}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+from itertools import cycle
 from types import SimpleNamespace
 
 import openai
@@ -11,12 +12,12 @@ import pytest
 from router.tokenizer.model import ModelTokenizer
 from tests.router.callers import emulated, smollm
 from tests.support import MODEL, serving
-from worker.generation import Sample
-from worker.prompts import PromptReader
-from worker.runner import ModelFacts
-from worker.server import build_app
+from worker.api.reader import RequestReader
+from worker.api.server import build_app
+from worker.engine.runner import ModelSpec
+from worker.engine.step import Sample
+from worker.runners.torch.runner import TorchRunner
 from worker.settings import WorkerOptions
-from worker.torch_runner.runner import TorchRunner
 
 OPTIONS = WorkerOptions(model=MODEL, served_name="mock", device="cpu", cache_tokens=1024, threads=1)
 CHAT = {"model": "mock", "messages": [{"role": "user", "content": "Weather in Oslo, as JSON?"}]}
@@ -41,7 +42,7 @@ async def client(server):
 
 
 def served(runner, tokenizer):
-    return client(serving(build_app(OPTIONS, runner, PromptReader(OPTIONS, tokenizer))))
+    return client(serving(build_app(OPTIONS, runner, RequestReader(OPTIONS, tokenizer))))
 
 
 def shaped(schema):
@@ -95,13 +96,14 @@ async def test_an_emulated_worker_refuses_grammars_by_name():
 class Scripted:
     def __init__(self, hf):
         self.hf = hf
-        self.facts = ModelFacts(1024, 1024, len(hf), frozenset([hf.eos_token_id]))
+        self.spec = ModelSpec(1024, 1024, len(hf), frozenset([hf.eos_token_id]))
 
     def say(self, text):
-        self.script = [*self.hf.encode(text, add_special_tokens=False), self.hf.eos_token_id]
+        tokens = self.hf.encode(text, add_special_tokens=False)
+        self.script = cycle([*tokens, self.hf.eos_token_id])
 
-    async def run(self, batch, repeats):
-        return [[Sample(self.script[w.generation.output_tokens]) for w in batch if w.yields_token]]
+    async def run(self, step):
+        return [[Sample(next(self.script)) for _ in step.draws]]
 
     def interrupt(self, received_at):
         pass

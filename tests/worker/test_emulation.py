@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import selectors
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -9,23 +8,23 @@ import pytest
 from router.tokenizer.blocks import pack_tokens
 from router.tokenizer.model import ModelTokenizer
 from tests.support import MODEL, serving
-from worker.cache import PrefixCache
-from worker.emulation.runner import EmulatedRunner
-from worker.emulation.server import emulated_apps
-from worker.engine import Engine
-from worker.hashing import PageHasher
-from worker.job import Job
-from worker.parameters import Parameters
-from worker.scheduler import Scheduler
-from worker.sequence import Sequence
+from tests.worker.support import NO_TEXT
+from worker.api.emulation import emulated_apps
+from worker.api.group import GenerationGroup
+from worker.api.parameters import Parameters
+from worker.engine.loop import Engine
+from worker.engine.scheduler import Scheduler
+from worker.kv.cache import PrefixCache
+from worker.kv.hashing import PageHasher
+from worker.kv.sequence import Sequence
+from worker.kv.tables import PageTables
+from worker.kv.tiers import Tiers
+from worker.runners.emulated.runner import EmulatedRunner
+from worker.runners.emulated.timing import Profile
 from worker.settings import WorkerOptions
-from worker.tables import PageTables
-from worker.tiers import Tiers
-from worker.timing import Profile
 
 PROFILE = Profile(video_tokens=320)
 LATE = 0.002
-NO_TEXT = SimpleNamespace(decode=lambda tokens, **_: "x" * len(tokens))
 
 
 class LateLoop(asyncio.SelectorEventLoop):
@@ -51,7 +50,9 @@ def emulate(requests):
     async def ask(engine, index, arrival, prompt, output):
         await asyncio.sleep(arrival)
         times = [engine.clock()]
-        job = Job(engine, NO_TEXT, Parameters(max_tokens=output), [[index] * prompt], times[0])
+        job = GenerationGroup(
+            engine, NO_TEXT, Parameters(max_tokens=output), [[index] * prompt], times[0]
+        )
         with job:
             text = ""
             while job.unfinished:

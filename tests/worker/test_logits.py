@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import random
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,16 +11,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from router.protocol.errors import ApiError
 from tests.support import MODEL, eventually
-from tests.worker.support import audit, save_tiny_model
-from worker.engine import Engine
-from worker.job import Job
-from worker.parameters import Parameters
+from tests.worker.support import NO_TEXT, audit, save_tiny_model
+from worker.api.group import GenerationGroup
+from worker.api.parameters import Parameters
+from worker.engine.loop import Engine
+from worker.engine.scheduler import Scheduler
+from worker.runners.torch.model import ARCHITECTURES
+from worker.runners.torch.runner import TorchRunner
 from worker.settings import WorkerOptions
-from worker.torch_runner.model import ARCHITECTURES
-from worker.torch_runner.runner import TorchRunner
 
 BLOCK = 4
-NO_TEXT = SimpleNamespace(decode=lambda tokens, **_: "")
 
 
 class Rig:
@@ -35,14 +34,20 @@ class Rig:
         self.engine = Engine(self.runner, options, time.monotonic)
         self.scheduler = self.engine.scheduler
         self.logits, self.before_step = {}, lambda: None
+        self.scheduler.spans = self._note_spans
         self._forward, self.runner.model.forward = self.runner.model.forward, self._record
 
     def _record(self, batch):
         self.before_step()
         logits = self._forward(batch)
-        for work, row in zip([work for work in batch if work.yields_token], logits, strict=True):
-            self.logits.setdefault(work.generation, []).append(row)
+        yielding = [span[0] for span, w in zip(self._spans, batch, strict=True) if w.yields_token]
+        for generation, row in zip(yielding, logits, strict=True):
+            self.logits.setdefault(generation, []).append(row)
         return logits
+
+    def _note_spans(self, schedule):
+        self._spans = Scheduler.spans(self.scheduler, schedule)
+        return self._spans
 
     @contextlib.asynccontextmanager
     async def running(self):
@@ -50,13 +55,13 @@ class Rig:
         yield self
         await eventually(lambda: self.scheduler.idle)
         audit(self.scheduler)
-        assert self.engine.used_tokens == 0
+        assert self.scheduler.info().used_tokens == 0
         task.cancel()
         self.runner.close()
 
     def job(self, prompts, tokens=6, **fields):
         parameters = Parameters(max_tokens=tokens, ignore_eos=True, seed=0, **fields)
-        return Job(self.engine, NO_TEXT, parameters, prompts, time.monotonic())
+        return GenerationGroup(self.engine, NO_TEXT, parameters, prompts, time.monotonic())
 
     async def check(self, prompts, tokens=6, tolerance=1e-4, **fields):
         job = self.job(prompts, tokens, **fields)

@@ -1,32 +1,25 @@
 from array import array
 from collections import Counter
 from random import Random
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from worker.parameters import TextParameters
-from worker.torch_runner.sampler import sample
+from worker.engine.sampling import Sampling, next_draw
+from worker.runners.torch.sampler import sample
 
 LOGITS = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
 
 
-def generation(prompt=(0,), output=(), **fields):
-    return SimpleNamespace(
-        guide=None,
-        parameters=TextParameters(prompt="", **fields),
-        random=Random(0),
-        tokens=array("I", [*prompt, *output]),
-        output=list(output),
-        output_tokens=len(output),
-        stop_tokens={1},
-    )
+def draw(prompt=(0,), output=(), uniform=0.2, logprobs=None, **fields):
+    tokens = array("I", [*prompt, *output])
+    return next_draw(Sampling(alternatives=logprobs, **fields), uniform, tokens, len(prompt), {1})
 
 
 def draws(count, **fields):
-    rows = [generation(**fields)] * count
+    random = Random(0)
+    rows = [draw(uniform=1 - random.random(), **fields) for _ in range(count)]
     return [drawn.token for drawn in sample(LOGITS.expand(count, -1), rows)]
 
 
@@ -83,8 +76,8 @@ def test_a_row_is_sampled_alike_in_any_batch(dtype):
     for seed in range(20):
         logits = torch.randn(len(MIXED), 300, generator=torch.manual_seed(seed)).to(dtype)
         rows = zip(logits, MIXED, strict=True)
-        alone = [sample(row[None], [generation(**fields)])[0] for row, fields in rows]
-        assert sample(logits, [generation(**fields) for fields in MIXED]) == alone
+        alone = [sample(row[None], [draw(**fields)])[0] for row, fields in rows]
+        assert sample(logits, [draw(**fields) for fields in MIXED]) == alone
 
 
 def operations(batch):
@@ -96,7 +89,7 @@ def operations(batch):
             return function(*args, **kwargs or {})
 
     with Recorder():
-        sample(logits, [generation(**fields) for fields in batch])
+        sample(logits, [draw(**fields) for fields in batch])
     return names
 
 

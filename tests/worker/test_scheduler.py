@@ -4,11 +4,11 @@ from hypothesis import strategies as st
 
 from router.tokenizer.blocks import BlockHasher, pack_tokens
 from tests.worker.support import audit
-from worker.cache import PrefixCache
-from worker.scheduler import Scheduler
-from worker.sequence import Sequence
-from worker.tables import PageTables
-from worker.tiers import Tiers
+from worker.engine.scheduler import Scheduler
+from worker.kv.cache import PrefixCache
+from worker.kv.sequence import Sequence
+from worker.kv.tables import PageTables
+from worker.kv.tiers import Tiers
 
 BLOCK = 4
 
@@ -117,7 +117,7 @@ def test_skipping_ahead_equals_single_steps(shape, arrivals):
             until = scheduler.steps + gap
             while scheduler.steps < until and not scheduler.idle:
                 step = scheduler.plan()
-                bench.advance(step, min(step.repeats, most, until - scheduler.steps))
+                bench.advance(step, min(step.shape.repeats, most, until - scheduler.steps))
         each = [
             (bench.ends[s], s.cached_tokens, scheduler.cache.peek(s.hashes)) for s in bench.ends
         ]
@@ -130,7 +130,7 @@ def test_a_lone_decode_can_be_skipped_to_its_end():
     bench = Bench()
     bench.add([1, 2, 3], max_tokens=100)
     bench.step()
-    assert bench.scheduler.plan().repeats == 99
+    assert bench.scheduler.plan().shape.repeats == 99
 
 
 @pytest.mark.parametrize(("length", "again"), [(1, 1), (3, 3), (4, 4), (5, 1), (8, 4), (21, 1)])

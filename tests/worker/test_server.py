@@ -15,12 +15,12 @@ import torch
 from router.tokenizer.model import ModelTokenizer
 from tests.support import MODEL, eventually, serving
 from tests.worker.support import save_tiny_model
-from worker.generation import Sample
-from worker.prompts import PromptReader
-from worker.runner import ModelFacts
-from worker.server import build_app, create_app
+from worker.api.reader import RequestReader
+from worker.api.server import build_app, create_app
+from worker.engine.runner import ModelSpec
+from worker.engine.step import Sample
+from worker.runners.torch.runner import TorchRunner
 from worker.settings import WorkerOptions
-from worker.torch_runner.runner import TorchRunner
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "Name three rivers."}]}
 TEXT = {"model": "tiny", "prompt": "Three rivers:"}
@@ -85,7 +85,7 @@ def runner(tiny):
 @pytest.fixture
 async def worker(tiny, runner):
     async with connected(
-        build_app(tiny.options, runner, PromptReader(tiny.options, tiny.tokenizer))
+        build_app(tiny.options, runner, RequestReader(tiny.options, tiny.tokenizer))
     ) as worker:
         yield worker
 
@@ -292,13 +292,15 @@ async def test_a_broken_model_fails_requests_and_then_health(worker, runner):
 class Counting:
     """A runner with no model, which takes as many steps at once as it may."""
 
-    facts = ModelFacts(context_tokens=256, cache_tokens=256, vocabulary=999, end_tokens={300})
+    spec = ModelSpec(context_tokens=256, cache_tokens=256, vocabulary=999, end_tokens={300})
     calls = 0
 
-    async def run(self, batch, repeats):
+    async def run(self, step):
         self.calls += 1
-        last = [work.generation.tokens[-1] for work in batch if work.yields_token]
-        return [[Sample(token + ahead + 1) for token in last] for ahead in range(repeats)]
+        last = [work.tokens[-1] for work in step.batch if work.yields_token]
+        return [
+            [Sample(token + ahead + 1) for token in last] for ahead in range(step.shape.repeats)
+        ]
 
     def interrupt(self, received_at):
         pass
@@ -310,7 +312,7 @@ class Counting:
 async def test_a_runner_may_take_many_steps_at_once(tiny):
     runner = Counting()
     async with connected(
-        build_app(tiny.options, runner, PromptReader(tiny.options, tiny.tokenizer))
+        build_app(tiny.options, runner, RequestReader(tiny.options, tiny.tokenizer))
     ) as worker:
         answer = await worker.complete(model="tiny", prompt=[250], max_tokens=100)
         assert (answer.usage.completion_tokens, runner.calls) == (50, 2)
@@ -321,5 +323,5 @@ async def test_a_runner_may_take_many_steps_at_once(tiny):
 
 
 def test_the_server_imports_without_torch():
-    script = "import sys; sys.modules['torch'] = None; import worker.server"
+    script = "import sys; sys.modules['torch'] = None; import worker.api.server"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from benchmark.client.arm import Plan, run_arms
 from benchmark.client.endpoint import ClientOptions
-from benchmark.client.strain import Strain
+from benchmark.client.saturation import ClientSaturation
 from benchmark.workloads.model import Load, Part, Session, Turn, Workload, WorkloadError
 from prefixgate.cli import main
 from prefixgate.serving import raise_open_file_limit
@@ -111,14 +111,14 @@ async def test_a_bad_record_in_mid_run_ends_it():
 
 
 async def test_a_blocked_client_says_so():
-    strain = Strain()
-    assert strain.notes() == []
-    watching = asyncio.create_task(strain.watch())
+    saturation = ClientSaturation()
+    assert saturation.notes() == []
+    watching = asyncio.create_task(saturation.watch())
     await asyncio.sleep(0)
     time.sleep(0.2)
-    await eventually(lambda: strain.lags)
+    await eventually(lambda: saturation.lags)
     watching.cancel()
-    assert "bottleneck" in strain.notes()[0]
+    assert "bottleneck" in saturation.notes()[0]
 
 
 async def test_the_command_compares_urls_each_from_cold(tmp_path):

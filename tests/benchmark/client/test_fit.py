@@ -9,7 +9,7 @@ from benchmark.client.fit import TIMES, fit_profile, non_negative_least_squares,
 from benchmark.client.probes import Decode, Prefill
 from prefixgate.cli import main
 from tests.mocks import MockWorker, delta, event, open_stream, usage
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 
 def test_exact_probes_give_back_the_profile_and_the_overhead():

@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import pytest
 
-from benchmark.simulator import worker
 from benchmark.simulator.conditions import Setup
 from benchmark.simulator.experiment import Arm
 from benchmark.simulator.simulation import NETWORK_DELAY, Simulation
@@ -11,7 +10,8 @@ from benchmark.workloads.model import Load, Part, Session, Turn, Workload
 from benchmark.workloads.registry import make_workload
 from prefixgate.cli import main
 from router.policies import POLICIES
-from worker.timing import Profile
+from worker.engine.scheduler import Scheduler
+from worker.runners.emulated.timing import Profile
 
 SMALL = Setup(workers=2, profile=Profile(cache_tokens=20_000), duration=60, warmup=10)
 
@@ -44,7 +44,7 @@ def test_conversations_take_turns():
 
 def test_skipping_decode_steps_changes_nothing(monkeypatch):
     skipping = records(make_workload("chat"), Load(rate=12))
-    monkeypatch.setattr(worker.Scheduler, "_steady_steps", lambda self: 1)
+    monkeypatch.setattr(Scheduler, "_steady_steps", lambda self: 1)
     stepping = records(make_workload("chat"), Load(rate=12))
     assert [r.cached_tokens for r in skipping] == [r.cached_tokens for r in stepping]
     assert [r.ended for r in skipping] == pytest.approx([r.ended for r in stepping])
@@ -88,7 +88,7 @@ def test_an_overloaded_run_ends_with_every_book_at_zero(condition):
         assert not scheduler.held
         for target in scheduler.ledger.targets.values():
             assert (target.load.requests, target.load.prefill, target.shelf.claimed) == (0, 0, 0)
-    assert all(w.cache.available == w.cache.capacity for w in simulation.workers.values())
+    assert all(not w.scheduler.info().used_tokens for w in simulation.workers.values())
 
 
 def test_the_command_finds_a_knee_for_a_policy_of_ones_own(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from benchmark.workloads.model import WorkloadError
 from benchmark.workloads.registry import make_workload
 from benchmark.workloads.videos import FRAME_BYTES, FRAMES
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 NEXTQA = """video,question,answer,a0,a1,a2,a3,a4
 11,who ran,1,a cat,"a dog, and a boy",x,y,z

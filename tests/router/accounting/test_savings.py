@@ -15,7 +15,7 @@ from tests.mocks import MockWorker, chat, gateway, usage
 from tests.records import logged
 from tests.router.callers import LONG, emulated
 from tests.support import MODEL
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 
 @pytest.mark.parametrize("speed", [0.1, 3])

@@ -6,7 +6,7 @@ from router.settings import Settings
 from tests.mocks import MockWorker, chat, gateway, usage
 from tests.router.callers import LONG, emulated
 from tests.support import MODEL, eventually, metric, samples
-from worker.timing import Profile
+from worker.runners.emulated.timing import Profile
 
 
 async def scraped(front):

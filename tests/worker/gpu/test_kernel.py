@@ -10,9 +10,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from worker.torch_runner.attention import PagedBatch
-from worker.torch_runner.gpu.batch import KernelBatch, stand_in
-from worker.torch_runner.gpu.kernel import Layout
+from worker.engine.step import Work
+from worker.runners.torch.attention import PagedBatch
+from worker.runners.torch.gpu.batch import KernelBatch
+from worker.runners.torch.gpu.kernel import KernelLayout
 
 MIXED = [(0, 21), (140, 141), (67, 90), (0, 1)]
 DECODES = [(150, 151), (2, 3)]  # So few that their keys are split, with some splits empty.
@@ -36,7 +37,7 @@ def scene(spans, page, key_heads, size, window, sinks):
         table = [free.pop() if block in blocks else NO_PAGE for block in range(max(blocks) + 1)]
         for at in needed - set(range(start, end)):
             store[1, :, table[at // page] * page + at % page] = states[-1][:, at]
-        batch.append(stand_in([0] * end, table, start, end))
+        batch.append(Work([0] * (end - start), start, table))
     new = torch.cat([s[:, start:] for s, (start, _) in zip(states, spans, strict=True)], dim=1)
     return batch, states, store, new
 
@@ -56,7 +57,7 @@ def scene(spans, page, key_heads, size, window, sinks):
 def test_against_the_definition(spans, page, heads, key_heads, size, window, sinks):
     batch, states, store, (key, value) = scene(spans, page, key_heads, size, window, sinks)
     query = torch.randn(heads, len(key), size).transpose(0, 1)
-    kernel = KernelBatch.upload(batch, Layout(store, page, heads, sinks))
+    kernel = KernelBatch.upload(batch, KernelLayout(store, page, heads, sinks))
     got = kernel.attend(1, query, key, value, 0.3, window)
 
     places = [(s, at) for s, span in zip(states, spans, strict=True) for at in range(*span)]
@@ -72,7 +73,7 @@ def test_against_the_plain_path(dtype, tolerance, window, sinks):
     batch, _, store, new = scene(MIXED, 4, 2, 12, None, 0)
     store, twin = store.to(dtype), store.to(dtype, copy=True)
     arguments = (1, torch.randn(new.shape[1], 4, 12, dtype=dtype), *new.to(dtype), 0.3, window)
-    got = KernelBatch.upload(batch, Layout(store, 4, 4, sinks)).attend(*arguments)
+    got = KernelBatch.upload(batch, KernelLayout(store, 4, 4, sinks)).attend(*arguments)
     expected = PagedBatch(batch, twin, 4, sinks).attend(*arguments)
     torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
     torch.testing.assert_close(store, twin, atol=0, rtol=0, equal_nan=True)
@@ -81,7 +82,7 @@ def test_against_the_plain_path(dtype, tolerance, window, sinks):
 COMPILE = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
-from worker.torch_runner.gpu.kernel import Layout, attend_tile, merge_splits
+from worker.runners.torch.gpu.kernel import KernelLayout, attend_tile, merge_splits
 
 def shared_bytes(kernel, constants, **types):
     types |= dict.fromkeys(constants, "constexpr")
@@ -89,7 +90,7 @@ def shared_bytes(kernel, constants, **types):
     source = triton.compiler.ASTSource(kernel, signature, constants)
     return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_stages": 2}).metadata.shared
 
-layout = Layout(torch.empty(1, 2, 16, 8, 128, dtype=torch.bfloat16), 16, 32)
+layout = KernelLayout(torch.empty(1, 2, 16, 8, 128, dtype=torch.bfloat16), 16, 32)
 types = dict(weights="*fp32", positions="*i64", tiles="*i64", pages="*i64")
 types |= dict(scale="fp32", window="i32", sinks="i32")
 print(shared_bytes(attend_tile, layout.constants(False) | {"SPLITS": 1}, **types))

@@ -8,11 +8,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 pytest.importorskip("triton")
 
 from tests.worker.support import SHAPE, save_tiny_model
+from worker.engine.step import Work
+from worker.runners.torch.gpu import memory
+from worker.runners.torch.gpu.batch import KernelBatch
+from worker.runners.torch.gpu.graphs import buckets, can_capture
+from worker.runners.torch.model import ARCHITECTURES, PagedModel
 from worker.settings import WorkerOptions
-from worker.torch_runner.gpu import memory
-from worker.torch_runner.gpu.batch import KernelBatch, stand_in
-from worker.torch_runner.gpu.graphs import buckets, can_capture
-from worker.torch_runner.model import ARCHITECTURES, PagedModel
 
 torch.set_num_threads(1)  # On tensors this small, threads only wait for each other.
 
@@ -28,7 +29,7 @@ def load(folder, architecture, **options):
 
 
 def work(index, start, end):
-    return stand_in(TEXTS[index][:end], list(range(index, 12, 3)), start, end)
+    return Work(TEXTS[index][start:end], start, list(range(index, 12, 3)))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -57,7 +58,7 @@ def test_padding_touches_only_the_spare_slot_and_buckets_share_buffers(tmp_path)
 def test_only_decodes_that_fit_use_a_graph(tmp_path):
     graphs = load(tmp_path, "llama")[0].kernel_steps.graphs
     assert not graphs.covers([work(0, 0, 1), work(1, 0, 2)])
-    assert not graphs.covers([stand_in([5, 6], [0], 0, 1)])
+    assert not graphs.covers([Work([5], 0, [0], yields_token=False)])
     assert not graphs.covers([work(0, 0, 1)] * 5)
     assert load(tmp_path, "llama", eager=True)[0].kernel_steps.graphs is None
 

@@ -1,0 +1,1 @@
+"""The worker's HTTP side: routes, parameters, answers and tool calls."""

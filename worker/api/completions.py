@@ -1,0 +1,87 @@
+"""The two inference endpoints, as plain ASGI so that a client's leaving is seen at once."""
+
+from dataclasses import dataclass
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from router.protocol.asgi import (
+    EVENT_STREAM,
+    JSON,
+    ClientLeft,
+    respond,
+    respond_error,
+    while_connected,
+)
+from router.protocol.errors import ApiError
+from router.protocol.sse import DONE, encode_event
+from worker.api.admission import Admission
+from worker.api.answers import Answer, ChatAnswer, TextAnswer
+from worker.api.grammars import Grammars
+from worker.api.group import GenerationGroup
+from worker.api.pins import asked_pins
+from worker.api.reader import RequestReader
+from worker.engine.generation import Delta
+from worker.engine.loop import Engine
+
+
+@dataclass(frozen=True)
+class CompletionEndpoint:
+    engine: Engine
+    reader: RequestReader
+    admission: Admission
+    grammars: Grammars
+    chat: bool
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received_at = self.engine.clock()
+        try:
+            with self.admission.place():
+                parameters, prompts = await self.reader.read(scope, receive, self.chat)
+                guide = await self.grammars.guide(parameters)
+            with asked_pins(self.engine, parameters, prompts):
+                hf = self.reader.tokenizer.hf
+                group = GenerationGroup(self.engine, hf, parameters, prompts, received_at, guide)
+                answer = (ChatAnswer if self.chat else TextAnswer)(
+                    self.reader.model, hf, parameters
+                )
+                reply = _stream if parameters.stream else _send_whole
+                with group:
+                    await while_connected(receive, reply(group, answer, send))
+        except ApiError as error:
+            await respond_error(send, error)
+        except ClientLeft:
+            pass
+
+
+async def _send_whole(group: GenerationGroup, answer: Answer, send: Send) -> None:
+    choices: list[list[Delta]] = [[] for _ in group.generations]
+    while group.unfinished:
+        delta = await group.next_delta()
+        choices[delta.index].append(delta)
+    usage = group.usage()
+    await respond(send, 200, msgspec.json.encode(answer.body(choices) | {"usage": usage}), [JSON])
+
+
+async def _stream(group: GenerationGroup, answer: Answer, send: Send) -> None:
+    # Nothing goes out before the first token: its arrival marks the end of prefill, and a
+    # failure until then can still have its own status.
+    delta = await group.next_delta()
+    await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+    try:
+        while group.unfinished:
+            event = encode_event(answer.body([[delta]]))
+            await send({"type": "http.response.body", "body": event, "more_body": True})
+            delta = await group.next_delta()
+        ending = _last_events(group, answer, delta)
+    except ApiError as error:
+        ending = encode_event(error.payload())
+    await send({"type": "http.response.body", "body": ending + DONE})
+
+
+def _last_events(group: GenerationGroup, answer: Answer, delta: Delta) -> bytes:
+    chunk, usage = answer.body([[delta]]), {"usage": group.usage()}
+    options = group.parameters.stream_options
+    if options and options.include_usage:
+        return encode_event(chunk) + encode_event(answer.body([]) | usage)
+    return encode_event(chunk | usage)

@@ -1,0 +1,205 @@
+"""The loop that plans a step, has the runner compute it, and hands out the tokens.
+
+All of it runs on the event loop, so nothing is locked. Requests arrive and leave while a step
+is being computed, but pages change hands only between steps.
+"""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+
+from router.protocol.errors import ApiError
+from router.protocol.events import AllBlocksCleared
+from router.tokenizer.blocks import pack_tokens
+from worker.engine.generation import Generation
+from worker.engine.runner import Runner
+from worker.engine.sampling import Draw
+from worker.engine.scheduler import Schedule, build_scheduler
+from worker.engine.step import Sample, Step
+from worker.kv import events
+from worker.kv.hashing import PageHasher
+from worker.kv.pins import Pin
+from worker.settings import WorkerOptions
+
+logger = logging.getLogger(__name__)
+
+# One failed step may be a passing lack of memory. Several in a row mean a broken device.
+FATAL_FAILURES = 3
+
+
+class Engine:
+    """Runs generations on a runner, a step at a time, and owns the scheduler and the pins."""
+
+    def __init__(self, runner: Runner, options: WorkerOptions, clock: Callable[[], float]) -> None:
+        self.runner = runner
+        self.clock = clock
+        self.scheduler = build_scheduler(options, runner.spec.cache_tokens, runner.spec.window)
+        self.cache, self.tiers = self.scheduler.cache, self.scheduler.tiers
+        self.pins = self.scheduler.pins
+        self.pin_quota_tokens = int(self.cache.capacity * options.pin_quota) * options.block_size
+        self.alive = True
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.generated_tokens = 0
+        self._active: set[Generation] = set()
+        self._arrived = asyncio.Event()
+        self._failures = 0
+        self._next_bundle = 0.0
+        self._report: events.Report | None = None
+        self.reset_cache()
+
+    def reset_cache(self) -> None:
+        """Forget every prefix and pin. Pages in use stay, but under a new key none is found."""
+        self.hasher = PageHasher(self.scheduler.block_size)
+        self.cache_generation = secrets.token_hex(8)
+        for pin_id in list(self.pins.by_id):
+            self.unpin(pin_id)
+        self.cache.clear()
+        self.tiers.clear_lower()
+        if self._report:
+            self._report(AllBlocksCleared())
+
+    def publish_events(self, report: events.Report) -> None:
+        """From now on, `report` is given every change to the cache."""
+        self._report = report
+        events.watch(self.scheduler.tables, report, self._contents)
+
+    def _contents(self, writer: object, start: int, end: int) -> tuple[list[int], str] | None:
+        assert isinstance(writer, Generation)
+        if writer.hasher is not self.hasher:
+            return None  # It began before a reset, so no prompt can find its pages.
+        return writer.tokens[start:end].tolist(), writer.salt
+
+    def pin(self, tokens: Sequence[int], salt: str) -> Pin:
+        """Set pages aside for a prefix. They are kept from when a request next computes it."""
+        size = self.scheduler.block_size
+        if len(tokens) < size:
+            message = f"A pin needs a whole page of {size} tokens, and this has {len(tokens)}."
+            raise ApiError(400, message, code="pin_too_short")
+        packed = pack_tokens(tokens[: len(tokens) - len(tokens) % size])
+        pin_id = hashlib.sha256(ascii(salt).encode() + packed).hexdigest()[:32]
+        if pin_id not in self.pins.by_id:
+            pin = Pin(pin_id, self.hasher.of_prompt(packed, salt))
+            self._check_pin_room(self.pins.pages_with(pin))
+            self.pins.add(pin)
+        return self.pins.by_id[pin_id]
+
+    def unpin(self, pin_id: str) -> bool:
+        return self.pins.remove(pin_id)
+
+    def _check_pin_room(self, pages: int) -> None:
+        if (tokens := pages * self.scheduler.block_size) > self.pin_quota_tokens:
+            message = f"Pins would take {tokens} tokens, and the quota is {self.pin_quota_tokens}."
+            raise ApiError(409, message, code="pin_quota_exceeded")
+        if any(self.scheduler.most_pages(g) > self.cache.capacity - pages for g in self._active):
+            message = "A request in progress may need the pages that this pin would take."
+            raise ApiError(503, message, code="pin_must_wait")
+
+    @property
+    def pinned_tokens(self) -> int:
+        return self.pins.pages * self.scheduler.block_size
+
+    @property
+    def context_tokens(self) -> int:
+        """The longest that a request may be, beside the pins."""
+        spec = self.runner.spec
+        return min(spec.context_tokens, spec.cache_tokens - self.pinned_tokens)
+
+    def check_alive(self) -> None:
+        if not self.alive:
+            raise ApiError(503, "The worker's engine has stopped.", code="engine_stopped")
+
+    def submit(self, generation: Generation) -> None:
+        self.check_alive()
+        generation.hash_new_blocks()
+        self.scheduler.add(generation)
+        self._active.add(generation)
+        self._arrived.set()
+        self.runner.interrupt(generation.received_at)
+
+    def cancel(self, generation: Generation) -> None:
+        """Stop a generation after the current step. Harmless for one that has ended."""
+        generation.done = True
+        if generation in self._active:
+            self._active.remove(generation)
+            self.scheduler.cancel(generation)
+
+    async def run(self) -> None:
+        """Serve until cancelled or broken."""
+        try:
+            while True:
+                if schedule := self.scheduler.plan():
+                    await self._step(schedule)
+                else:
+                    self._arrived.clear()
+                    await self._arrived.wait()
+        except Exception:
+            logger.exception("The engine has stopped")
+        finally:
+            self.alive = False
+            self._fail(list(self._active), ApiError(503, "The worker's engine has stopped."))
+
+    async def _step(self, schedule: Schedule) -> None:
+        spans = self._start(schedule)
+        yielding = [generation for generation, _, end in spans if end == len(generation.tokens)]
+        try:
+            batch = [generation.work(start, end) for generation, start, end in spans]
+            arrival = min(generation.received_at for generation, _, _ in spans)
+            step = Step(schedule.shape, batch, await _draws(yielding), arrival)
+            rounds = await self.runner.run(step)
+        except Exception:
+            self.scheduler.abandon(schedule)
+            self._failures += 1
+            if self._failures >= FATAL_FAILURES:
+                raise
+            logger.exception("A step failed, and its %d sequences with it", len(spans))
+            error = ApiError(500, "The model failed on this request; see the worker's log.")
+            self._fail((generation for generation, _, _ in spans), error)
+            return
+        self._failures = 0
+        if send := (now := self.clock()) >= self._next_bundle:
+            self._next_bundle = now + self.runner.spec.bundle_seconds
+        for generation, samples in zip(yielding, zip(*rounds, strict=True), strict=True):
+            if not generation.done:
+                self._accept(generation, samples, send)
+        self.scheduler.advance(schedule, len(rounds))
+
+    def _start(self, schedule: Schedule) -> list[tuple[Generation, int, int]]:
+        """Each generation in the step, with the positions that it computes. Counts the new ones."""
+        spans = []
+        for generation, start, end in self.scheduler.spans(schedule):
+            assert isinstance(generation, Generation)
+            if generation.started_at is None:
+                generation.started_at = self.clock()
+                self.prompt_tokens += generation.prompt_tokens
+                self.cached_tokens += start
+            spans.append((generation, start, end))
+        return spans
+
+    def _accept(self, generation: Generation, samples: tuple[Sample, ...], send: bool) -> None:
+        if generation.first_token_at is None:
+            generation.first_token_at = self.clock()
+            for follower in generation.followers:
+                self.submit(follower)
+        before = len(generation.tokens)
+        generation.accept(samples, send)
+        self.generated_tokens += len(generation.tokens) - before
+        if generation.done:
+            self.cancel(generation)
+
+    def _fail(self, generations: Iterable[Generation], error: ApiError) -> None:
+        for generation in generations:
+            generation.deliver(error)
+            self.cancel(generation)
+
+
+async def _draws(generations: list[Generation]) -> list[Draw]:
+    masks: dict[Generation, bytes] = {}
+    if guides := {each: each.guide for each in generations if each.guide}:
+        # A grammar can take milliseconds over one token, which would stall every stream.
+        masks = await asyncio.to_thread(
+            lambda: {each: guide.mask(each.output) for each, guide in guides.items()}
+        )
+    return [generation.draw(masks.get(generation)) for generation in generations]

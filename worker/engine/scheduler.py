@@ -1,0 +1,264 @@
+"""Continuous batching: what each step of the model computes.
+
+A step gives one token to every decoding sequence, and spends the rest of its budget on
+prompts, by arrival or by prefix. Call `plan`, run the model, then call `advance`.
+
+Decoding sequences all move in step, so they are not updated one by one: their counts follow
+from the step counter, and two heaps say who needs a page or reaches its limit next. A step
+then costs the same for 500 sequences as for one, and many steps can be taken at once.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import count, islice
+
+from router.protocol.events import Tier
+from router.protocol.info import CacheInfo
+from worker.engine.order import next_by_prefix
+from worker.engine.step import StepShape
+from worker.kv.cache import PrefixCache
+from worker.kv.pins import Pins
+from worker.kv.sequence import Sequence
+from worker.kv.tables import PageTables
+from worker.kv.tiers import Tiers
+from worker.kv.window import WindowTables
+from worker.settings import WorkerOptions
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Tokens `start` to `end` of a sequence. One that reaches its length yields a token."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Schedule:
+    """What the scheduler has chosen for one step."""
+
+    chunks: list[Chunk]
+    """Prompt work. Every sequence in `Scheduler.decoding` computes one token besides."""
+    shape: StepShape
+
+
+class Scheduler:
+    """The waiting and running sequences, and the pages that they are given. It does no I/O."""
+
+    def __init__(
+        self, tables: PageTables, step_tokens: int, max_running: int, by_prefix: bool = False
+    ) -> None:
+        self.tables = tables
+        self.cache, self.tiers, self.block_size = tables.cache, tables.tiers, tables.block_size
+        self.pins = Pins(tables)
+        self.by_prefix = by_prefix
+        self.step_tokens = step_tokens
+        self.max_running = min(max_running, step_tokens)
+        self.waiting: deque[Sequence] = deque()
+        self.prefilling: list[Sequence] = []
+        self.decoding: dict[Sequence, int] = {}
+        """Oldest first. The value marks the sequence's entries in the heaps as current."""
+        self.decode_context = 0
+        """The summed length of the decoding sequences."""
+        self.steps = 0
+        self.prefilled_tokens = 0
+        self.preemptions = 0
+        self._page_due: list[tuple[int, int, Sequence]] = []
+        self._end_due: list[tuple[int, int, Sequence]] = []
+        self._marks = count()
+        self._cancelled: list[Sequence] = []
+
+    @property
+    def idle(self) -> bool:
+        return not (self.waiting or self.prefilling or self.decoding)
+
+    @property
+    def running(self) -> int:
+        return len(self.prefilling) + len(self.decoding)
+
+    def info(self) -> CacheInfo:
+        size = self.block_size
+        tokens = {tier: cache.capacity * size for tier, cache in self.tiers.caches.items()}
+        return CacheInfo(
+            block_size=size,
+            cache_tokens=tokens[Tier.DEVICE],
+            host_tokens=tokens.get(Tier.HOST, 0),
+            disk_tokens=tokens.get(Tier.DISK, 0),
+            running=self.running,
+            waiting=len(self.waiting),
+            used_tokens=tokens[Tier.DEVICE] - self.cache.available * size,
+        )
+
+    def position(self, sequence: Sequence) -> int:
+        """The position of the token that a decoding sequence computes next."""
+        return sequence.computed + self.steps - sequence.since
+
+    def most_pages(self, sequence: Sequence) -> int:
+        return self.tables.pages_for(sequence.prompt_tokens + sequence.max_tokens - 1)
+
+    def add(self, sequence: Sequence) -> None:
+        if self.most_pages(sequence) > self.cache.capacity - self.pins.pages:
+            raise ValueError("the sequence cannot fit in the cache")
+        self.waiting.append(sequence)
+
+    def cancel(self, sequence: Sequence) -> None:
+        """`finish` it at the next `plan`. A step in progress may be writing to its pages."""
+        self._cancelled.append(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        """Stop a sequence wherever it is, between steps. What it computed stays cached."""
+        if sequence.anchor is not None:
+            self._stop(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def plan(self) -> Schedule | None:
+        """The next step, or None if there is nothing to do."""
+        while self._cancelled:
+            self.finish(self._cancelled.pop())
+        if self.idle:
+            return None
+        preemptions = self.preemptions
+        self._grow(self.steps)
+        budget = self.step_tokens - len(self.decoding)
+        chunks: list[Chunk] = []
+        while budget > 0:
+            starting = len(chunks) == len(self.prefilling)
+            if starting and (self.preemptions > preemptions or not self._admit()):
+                break
+            sequence = self.prefilling[len(chunks)]
+            end = min(sequence.length, sequence.computed + budget)
+            chunks.append(Chunk(sequence, sequence.computed, end))
+            budget -= end - sequence.computed
+        steady = self.decoding and not chunks and self.preemptions == preemptions
+        shape = StepShape(
+            len(self.decoding),
+            self.decode_context,
+            [(chunk.start, chunk.end) for chunk in chunks],
+            self.tiers.take_copies(),
+            self._steady_steps() if steady else 1,
+        )
+        return Schedule(chunks, shape)
+
+    def spans(self, step: Schedule) -> list[tuple[Sequence, int, int]]:
+        """Each sequence in `step` with the positions that it computes, decodes first."""
+        decodes = [(s, at := self.position(s), at + 1) for s in self.decoding]
+        return decodes + [(chunk.sequence, chunk.start, chunk.end) for chunk in step.chunks]
+
+    def abandon(self, step: Schedule) -> None:
+        """Record that `step` failed. The caller then finishes its sequences."""
+        if step.shape.copies:  # There is no telling which of them were made.
+            self.tiers.clear_lower()
+            for chunk in step.chunks:
+                chunk.sequence.computed = 0
+
+    def advance(self, step: Schedule, repeats: int = 1) -> list[Sequence]:
+        """Record that `step` ran `repeats` times. Returns the sequences that hit their limit."""
+        if repeats > 1:
+            self._grow(self.steps + repeats - 1)
+        self.steps += repeats
+        self.decode_context += repeats * len(self.decoding)
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            self.prefilled_tokens += chunk.end - chunk.start
+            sequence.computed = chunk.end
+            self.tables.publish(sequence)
+            self.pins.lock_computed()
+            if chunk.end == sequence.length:
+                self._start_decoding(sequence)
+        finished = []
+        while self._end_due and self._end_due[0][0] <= self.steps:
+            _, mark, sequence = heappop(self._end_due)
+            if self.decoding.get(sequence) == mark:
+                self._stop(sequence)
+                finished.append(sequence)
+        if not self.decoding:
+            self._page_due.clear()
+            self._end_due.clear()
+        return finished
+
+    def _admit(self) -> bool:
+        if not self.waiting or self.running >= self.max_running:
+            return False
+        sequence = (
+            next_by_prefix(self.waiting, self.prefilling, self.tables)
+            if self.by_prefix
+            else self.waiting[0]
+        )
+        if sequence is None or not self.tables.open(sequence):
+            return False
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        for earlier in islice(self.waiting, self.waiting.index(sequence)):
+            earlier.overtaken += 1
+        self.waiting.remove(sequence)
+        self.prefilling.append(sequence)
+        return True
+
+    def _start_decoding(self, sequence: Sequence) -> None:
+        self.prefilling.remove(sequence)
+        sequence.generated += 1
+        sequence.since = self.steps
+        mark = self.decoding[sequence] = next(self._marks)
+        self.decode_context += sequence.length
+        remaining = sequence.max_tokens - sequence.generated
+        heappush(self._end_due, (self.steps + remaining, mark, sequence))
+        self._await_page(sequence, mark)
+        if len(self._end_due) > 4 * self.max_running:  # Early stops leave entries behind.
+            self._end_due = sorted(e for e in self._end_due if self.decoding.get(e[2]) == e[1])
+
+    def _await_page(self, sequence: Sequence, mark: int) -> None:
+        room = len(sequence.pages) * self.block_size - sequence.computed
+        heappush(self._page_due, (sequence.since + room, mark, sequence))
+
+    def _grow(self, through_step: int) -> None:
+        """Give a page to each sequence that runs out by then, preempting the newest if need be."""
+        while self._page_due and self._page_due[0][0] <= through_step:
+            _, mark, sequence = heappop(self._page_due)
+            if self.decoding.get(sequence) == mark:
+                self.tables.slide(sequence, self.position(sequence))
+            while self.decoding.get(sequence) == mark and not self.cache.available:
+                self._preempt(next(reversed(self.prefilling or self.decoding)))
+            if self.decoding.get(sequence) == mark:
+                self.tables.extend(sequence)
+                self._await_page(sequence, mark)
+
+    def _steady_steps(self) -> int:
+        """Steps until a sequence ends or pages could run short."""
+        while self.decoding.get(self._end_due[0][2]) != self._end_due[0][1]:
+            heappop(self._end_due)
+        to_page = self._page_due[0][0] - self.steps
+        spare = self.cache.available // len(self.decoding) * self.block_size
+        return min(self._end_due[0][0] - self.steps, to_page + spare)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _stop(self, sequence: Sequence) -> None:
+        if self.decoding.pop(sequence, None) is None:
+            self.prefilling.remove(sequence)
+        else:
+            sequence.generated += self.steps - sequence.since
+            sequence.computed += self.steps - sequence.since
+            self.decode_context -= sequence.length
+        self.tables.publish(sequence)
+        self.tables.close(sequence)
+        sequence.anchor, sequence.pages, sequence.computed = None, [], 0
+
+
+def build_scheduler(
+    options: WorkerOptions, cache_tokens: int, model_window: int | None = None
+) -> Scheduler:
+    """A worker's scheduler over an empty KV cache."""
+    size = options.block_size
+    device = PrefixCache(cache_tokens // size)
+    tiers = Tiers(device, options.host_cache_tokens // size, options.disk_cache_tokens // size)
+    if window := options.sliding_window or model_window:
+        tables: PageTables = WindowTables(tiers, size, window, options.sink_tokens)
+    else:
+        tables = PageTables(tiers, size)
+    return Scheduler(tables, options.step_tokens, options.max_running, options.order == "prefix")

@@ -1,0 +1,63 @@
+"""One step of the model as plain data: all that a runner is told, and all that it answers.
+
+Nothing here refers back to a request, and the engine changes none of it once it is made. So a
+runner may read it on another thread while the engine goes on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from worker.engine.sampling import Draw
+from worker.kv.tiers import Copy
+
+
+class Work(NamedTuple):
+    """One sequence's part of a step: `tokens` to compute, the first at position `start`."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: list[int]
+    """The sequence's page table. Its pages hold the keys and values before `start`."""
+    yields_token: bool = True
+    """False for a chunk that stops short of its prompt's end."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class StepShape(NamedTuple):
+    """How much a step has to do, which is all that a timing model needs."""
+
+    decodes: int
+    """The sequences that compute one token each."""
+    context: int
+    """Their summed length."""
+    prefills: list[tuple[int, int]]
+    """The start and end of each prompt chunk."""
+    copies: list[Copy]
+    """Pages to move between tiers, in order, before anything is computed."""
+    repeats: int
+    """How many times in a row the step could run, if nothing arrived meanwhile."""
+
+
+class Step(NamedTuple):
+    """What the engine hands to a runner."""
+
+    shape: StepShape
+    batch: list[Work]
+    """The decodes, and then the prompt chunks."""
+    draws: list[Draw]
+    """How to sample, for each work that yields a token."""
+    oldest_arrival: float
+    """When the first of its requests came. An idle GPU would have begun then."""
+
+
+@dataclass(slots=True)
+class Sample:
+    """A token that a runner chose. Logprobs are filled in only for a request that asked."""
+
+    token: int
+    logprob: float = 0.0
+    alternatives: list[tuple[int, float]] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""What computes a step: a model in torch, or a timing model that only waits."""
