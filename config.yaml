@@ -48,7 +48,7 @@ discovery:
   #   labels: {gpu: l40s}        # and any other field of a worker but url and name
   interval: 5   # between DNS look-ups, and after a failure of either kind
 
-queue:                  # requests that the policy holds in the gateway
+queue:                  # requests that wait in the gateway; each model has its own queue
   max_wait: 50          # the longest hold for the cache's sake; 0 turns all holding off
   ttft: 2               # your targets for the first token, and for each later one: the default
   tpot: 0.1             # policy serves as many requests within them as it can
@@ -84,7 +84,7 @@ timeouts:
   body: 60          # for a client to send its whole request; then it gets a 408
   shutdown: 120     # for open requests to finish after SIGTERM or Ctrl-C
 
-batch:                       # the Files and Batches APIs: see docs/batch-api.md
+batch:                       # the Files and Batches APIs: see docs/batch.md
   folder: null               # where files and batches are kept; null turns the APIs off
   owner_url: null            # on other replicas: the gateway that has the folder
   tenant_bytes: 10737418240  # 10 GiB of stored files for each tenant

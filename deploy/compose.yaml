@@ -1,4 +1,4 @@
-# A gateway, Redis and two workers on one machine. docs/containers.md shows how to start it.
+# A gateway, Redis and two workers on one machine. docs/deployment.md shows how to start it.
 name: prefixgate
 
 x-hardened: &hardened

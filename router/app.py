@@ -13,16 +13,17 @@ from starlette.types import Receive, Scope, Send
 from router.admin.routes import admin_routes
 from router.admin.scrape import own_metrics
 from router.admin.siblings import Siblings
-from router.batch.api.service import BATCH_PATHS, batch_api
+from router.apis import CODECS
+from router.frontends.batch.api.service import BATCH_PATHS, batch_api
+from router.frontends.http import serve_http
 from router.gateway import Gateway, running
 from router.protocol.errors import ApiError, unknown_model
 from router.protocol.keys import presented_key
-from router.proxy.intake import PATHS
-from router.settings import Settings
+from router.settings.gateway import Settings
 
 
 class App:
-    """Inference goes straight to the pipeline: a framework would cost more than all the rest."""
+    """The gateway as an ASGI application. Inference and batches go round FastAPI."""
 
     gateway: Gateway
 
@@ -40,8 +41,8 @@ class App:
         api.exception_handler(HTTPException)(_render_no_route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("path") in PATHS and scope.get("method") == "POST":
-            await self.gateway.pipeline(scope, receive, send)
+        if scope.get("path") in CODECS and scope.get("method") == "POST":
+            await serve_http(self.gateway, scope, receive, send)
         elif scope.get("path", "").startswith(BATCH_PATHS):
             await self._batches(scope, receive, send)
         else:
@@ -69,15 +70,15 @@ class App:
 
     async def _models(self, request: Request) -> dict[str, Any]:
         self.gateway.tenants.authenticate(presented_key(request.scope))
-        pools = self.gateway.fleet.pools.by_model.values()
-        return {"object": "list", "data": [pool.model.card for pool in pools if pool.model]}
+        models = self.gateway.fleet.catalog.listed.values()
+        return {"object": "list", "data": [model.card for model in models]}
 
     async def _model(self, name: str, request: Request) -> dict[str, Any]:
         self.gateway.tenants.authenticate(presented_key(request.scope))
-        pools = self.gateway.fleet.pools.by_model
-        if name in pools and (model := pools[name].model):
-            return model.card
-        raise unknown_model(name, list(pools))
+        models = self.gateway.fleet.catalog.listed
+        if name not in models:
+            raise unknown_model(name, list(models))
+        return models[name].card
 
 
 async def _render_error(_: Request, error: ApiError) -> Response:
@@ -85,7 +86,7 @@ async def _render_error(_: Request, error: ApiError) -> Response:
 
 
 async def _render_no_route(request: Request, error: HTTPException) -> Response:
-    status = 405 if request.url.path in PATHS else error.status_code
+    status = 405 if request.url.path in CODECS else error.status_code
     message = f"There is no route for {request.method} {request.url.path[:200]}."
     return await _render_error(request, ApiError(status, message))
 

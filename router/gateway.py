@@ -12,24 +12,23 @@ from pydantic import ValidationError
 
 from router.accounting.accounts import Accounts
 from router.accounting.activity import Activity
+from router.dispatch.dispatch import Dispatcher
+from router.dispatch.intake import Intake
+from router.dispatch.upstream import open_session
 from router.fleet.discovery.dns import DnsSource
 from router.fleet.discovery.source import Source
 from router.fleet.fleet import Fleet
 from router.fleet.followers import Followers
-from router.fleet.pins import Pins
+from router.fleet.pins import Pinner
 from router.fleet.roster import Roster
-from router.fleet.settings import Discovery
-from router.gossip import Gossip
-from router.index.shared import SharedTree
-from router.index.sync import Sync
 from router.index.tree import PrefixTree
 from router.policies import find_policy
-from router.policies.base import Context
-from router.proxy.intake import Intake
-from router.proxy.pipeline import Pipeline
-from router.proxy.relay import Relay, open_session
-from router.scheduling.scheduler import TICK, Scheduler
-from router.settings import Settings
+from router.replication.replica import Replica
+from router.replication.shared_tree import SharedTree
+from router.replication.sync import Sync
+from router.scheduling.scheduler import TICK, FleetScheduler
+from router.settings.gateway import Settings
+from router.settings.workers import Discovery
 from router.tenants.directory import Directory
 
 log = logging.getLogger(__name__)
@@ -38,6 +37,8 @@ RELOADABLE = {"workers", "tenants", "api_key", "admin_key", "pins"}
 
 
 class Gateway:
+    """All the parts of one gateway process. Frontends and admin routes are given this."""
+
     background: asyncio.Task[None]
 
     def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
@@ -45,21 +46,23 @@ class Gateway:
         block_size = settings.tree.block_size
         capacity = settings.tree.default_cache_tokens // block_size
         self.tree = (SharedTree if settings.redis.url else PrefixTree)(capacity)
-        context = Context(self.tree, block_size, time.monotonic, Random(), settings.queue)
-        self.scheduler = Scheduler(find_policy(settings.policy), context)
-        self.tenants = Directory(settings, time.monotonic)
+        policy, clock = find_policy(settings.policy), time.monotonic
+        self.scheduler = FleetScheduler(
+            self.tree, block_size, policy, settings.queue, clock, Random()
+        )
+        self.tenants = Directory(settings, clock)
         self.fleet = Fleet(settings, self.scheduler, session)
         self.roster = Roster(self.fleet)
-        self.pins = Pins(settings, self.fleet, self.tree, session)
-        self.gossip = Gossip(self.scheduler, self.tenants, self.roster)
+        self.pins = Pinner(settings, self.fleet, self.tree, session)
         self.sync: Sync | None = None
         if isinstance(self.tree, SharedTree):
-            self.sync = Sync(settings.redis, self.tree, self.gossip)
-        self.activity = Activity(self.gossip.held, self.sync.store if self.sync else None)
+            replica = Replica(self.tree, self.scheduler, self.tenants, self.roster)
+            self.sync = Sync(settings.redis, replica)
+        store = self.sync.store if self.sync else None
+        self.activity = Activity(self.scheduler.queued_everywhere, store)
         self.accounts = Accounts(settings, self.activity)
         intake = Intake(self.fleet, self.tenants, settings)
-        relay = Relay(session, self.scheduler, settings.timeouts)
-        self.pipeline = Pipeline(intake, self.fleet, self.scheduler, relay, self.accounts, settings)
+        self.dispatcher = Dispatcher(intake, self.fleet, session, settings)
         self.sources = _sources(settings.discovery, self.roster)
 
     def reload(self, settings: Settings) -> None:
@@ -92,7 +95,7 @@ class Gateway:
             await self.sync.step()
 
     async def run(self, reloads: AsyncIterable[Settings] | None) -> None:
-        followers = Followers(self.fleet, self.tree, self.fleet.readers.hasher, self._keeps_tree)
+        followers = Followers(self.fleet, self.tree, self.fleet.readers.hasher, self._is_leader)
         async with asyncio.TaskGroup() as group:
             for chore in (self._tick, self._forget_idle, followers.run, self.pins.run):
                 group.create_task(chore())
@@ -110,10 +113,10 @@ class Gateway:
         await self.fleet.close()
         if self.sync:
             await self.sync.close()
-        await asyncio.to_thread(self.accounts.close)
+        await asyncio.to_thread(self.accounts.shut_down)
 
-    def _keeps_tree(self) -> bool:
-        return self.sync is None or self.sync.is_keeper
+    def _is_leader(self) -> bool:
+        return self.sync is None or self.sync.is_leader
 
     async def _tick(self) -> None:
         while True:
@@ -124,8 +127,9 @@ class Gateway:
         while True:
             await asyncio.sleep(min(self.settings.tree.max_idle, 10))
             self.scheduler.forget_idle(self.settings.tree.max_idle)
+            self.fleet.catalog.forget_deserted(self.settings.tree.max_idle)
             self.roster.forget_spent()
-            names = self.scheduler.ledger.targets.keys() | self.fleet.pools.by_model.keys()
+            names = self.scheduler.targets.keys() | self.fleet.catalog.listed.keys()
             self.accounts.metrics.forget_all_but(names, time.monotonic())
 
 

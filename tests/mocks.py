@@ -10,7 +10,7 @@ import openai
 from aiohttp import web
 
 from router.app import create_app
-from router.settings import Settings
+from router.settings.gateway import Settings
 from tests.support import serving
 
 
@@ -65,6 +65,7 @@ class MockWorker:
     async def __aenter__(self):
         app = web.Application(client_max_size=2**27)
         app.router.add_post("/v1/{path:.*}", self._generate)
+        app.router.add_post("/tokenize", self._generate)
         app.router.add_get("/{path:.*}", self._get)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
@@ -130,10 +131,10 @@ class Front:
         return response.headers["x-prefixgate-worker"]
 
     def load(self):
-        return sum(t.load.requests for t in self.gateway.scheduler.ledger.targets.values())
+        return sum(t.load.requests for t in self.gateway.scheduler.targets.values())
 
     def is_idle(self):
-        targets = self.gateway.scheduler.ledger.targets.values()
+        targets = self.gateway.scheduler.targets.values()
         return not any(
             t.load.requests or t.load.prefill or t.load.context or t.shelf.claimed for t in targets
         )

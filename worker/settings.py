@@ -16,6 +16,8 @@ from router.protocol.keys import is_loopback
 
 
 class WorkerOptions(BaseModel):
+    """A worker's settings. Each is a flag of `prefixgate worker`."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
@@ -93,6 +95,8 @@ class WorkerOptions(BaseModel):
 
 
 class EmulationOptions(BaseModel):
+    """The further settings of a worker that runs no model."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     profile: str | None = Field(

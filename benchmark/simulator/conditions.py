@@ -16,7 +16,7 @@ class Setup:
     unbounded: bool = False
     """Caches so large that nothing is evicted."""
     exact_view: bool = False
-    """The policy sees the workers' real caches and gauges, not what a gateway could know."""
+    """The gateway follows cache events that come at once, and reads gauges every 50 ms."""
     gateways: int = 1
     lag: float = 0.05
     """How long a gateway's changes take to reach the others."""

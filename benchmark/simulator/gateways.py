@@ -1,38 +1,33 @@
-"""The gateway's own schedulers, joined by a delay in place of Redis."""
+"""The gateway's own schedulers and replica exchange, with delays in place of sockets."""
 
 from collections.abc import Sequence
-from copy import copy
 from random import Random
 
 from benchmark.simulator.clock import VirtualClock
 from benchmark.simulator.conditions import Setup
 from benchmark.simulator.worker import SimulatedWorker
-from router.index.holdings import Shelf
-from router.index.shared import AnyChange, SharedTree
+from router.index.mirror import Mirror
 from router.index.tree import PrefixTree
-from router.policies.base import Context, Policy
+from router.protocol.events import BlockStored
+from router.replication.replica import Replica
+from router.replication.shared_tree import SharedTree
 from router.scheduling.job import Job
-from router.scheduling.ledger import Gauges, Load
-from router.scheduling.scheduler import TICK, Scheduler
+from router.scheduling.policy import Policy
+from router.scheduling.pool import Pool
+from router.scheduling.queue import OnDecided, QueueEntry
+from router.scheduling.scheduler import TICK, FleetScheduler
+from router.scheduling.target import Gauges
+from router.tokenizer.blocks import HASH_BYTES
 
+MODEL = ""
 PROBE_INTERVAL = 1.0
 SCRAPE_INTERVAL = 0.05
 """For the exact view: as often as llm-d reads its engines' gauges."""
 
 
-class ExactTree(PrefixTree):
-    """Matches against the workers' real caches, as instant cache events would allow."""
-
-    workers: Sequence[SimulatedWorker]
-
-    def match(self, hashes: bytes) -> dict[Shelf, int]:
-        return {
-            self.shelves[worker.name]: worker.scheduler.tiers.peek(hashes)
-            for worker in self.workers
-        }
-
-
 class Gateways:
+    """One or more gateways in front of the same workers, which serve one model."""
+
     def __init__(
         self,
         policy: type[Policy],
@@ -46,68 +41,73 @@ class Gateways:
             self._build(policy, Random(f"gateway {number} {seed}"))
             for number in range(setup.gateways)
         ]
-        self._targets = {s: list(s.ledger.targets.values()) for s in self.schedulers}
-        self._ticking: set[Scheduler] = set()
+        self.pools = [scheduler.pool(MODEL) for scheduler in self.schedulers]
+        self._ticking: set[Pool] = set()
+        self._replicas = {
+            str(number): Replica(scheduler.tree, scheduler)
+            for number, scheduler in enumerate(self.schedulers)
+            if isinstance(scheduler.tree, SharedTree)
+        }
+        if setup.exact_view:
+            self._follow_events(self.schedulers[0])
         self._probe()
-        if setup.gateways > 1:
+        if self._replicas:
             self._publish()
 
-    def submit(self, scheduler: Scheduler, job: Job) -> None:
-        job.targets = self._targets[scheduler]
-        scheduler.submit(job)
-        if job.held and scheduler not in self._ticking:
-            self._ticking.add(scheduler)
-            self._clock.call_later(TICK, self._tick, scheduler)
+    def submit(self, pool: Pool, job: Job, on_decided: OnDecided) -> QueueEntry:
+        entry = pool.submit(job, on_decided)
+        if pool.queue and pool not in self._ticking:
+            self._ticking.add(pool)
+            self._clock.call_later(TICK, self._tick, pool)
+        return entry
 
-    def _build(self, policy: type[Policy], random: Random) -> Scheduler:
+    def _build(self, policy: type[Policy], random: Random) -> FleetScheduler:
         tree = SharedTree(0) if self._setup.gateways > 1 else PrefixTree(0)
-        if self._setup.exact_view:
-            tree = ExactTree(0)
-            tree.workers = self._workers
-        block_size = self._workers[0].scheduler.block_size
-        context = Context(tree, block_size, self._clock.time, random, self._setup.queue)
-        scheduler = Scheduler(policy, context)
+        size, queue = self._workers[0].scheduler.block_size, self._setup.queue
+        scheduler = FleetScheduler(tree, size, policy, queue, self._clock.time, random)
         for worker in self._workers:
-            target = scheduler.add_target(worker.name)
-            target.block_size = block_size
-            info = worker.scheduler.info()
-            lower = max(info.host_tokens, info.disk_tokens) - info.cache_tokens
-            target.shelf.lower = max(lower, 0) // block_size
-            tree.describe(target.shelf, worker.scheduler.cache.capacity + target.shelf.lower, "")
+            target, info = scheduler.add_target(worker.name), worker.scheduler.info()
+            scheduler.describe(target, info.block_size, info.cache_tokens, info.lower_tokens)
+        scheduler.pool(MODEL).set_members({MODEL: list(scheduler.targets.values())})
         return scheduler
 
-    def _tick(self, scheduler: Scheduler) -> None:
-        scheduler.tick()
-        if scheduler.held:
-            self._clock.call_later(TICK, self._tick, scheduler)
+    def _follow_events(self, leader: FleetScheduler) -> None:
+        for worker in self._workers:
+            shelf = leader.targets[worker.name].shelf
+            mirror = Mirror(leader.tree, shelf, leader.block_size, _same_hashes, self._clock.time)
+            mirror.begin()
+            worker.publish_events(mirror.apply)
+
+    def _tick(self, pool: Pool) -> None:
+        pool.tick()
+        if pool.queue:
+            self._clock.call_later(TICK, self._tick, pool)
         else:
-            self._ticking.remove(scheduler)
+            self._ticking.remove(pool)
 
     def _probe(self) -> None:
-        for index, worker in enumerate(self._workers):
-            info = worker.scheduler.info()
-            gauges = Gauges(info.running, info.waiting, info.used_tokens / info.cache_tokens)
-            for scheduler, targets in self._targets.items():
-                scheduler.observe(targets[index], gauges)
+        for worker in self._workers:
+            gauges = Gauges.of(worker.scheduler.info())
+            for scheduler in self.schedulers:
+                scheduler.observe(scheduler.targets[worker.name], gauges)
         interval = SCRAPE_INTERVAL if self._setup.exact_view else PROBE_INTERVAL
         self._clock.call_later(interval, self._probe)
 
     def _publish(self) -> None:
         # Changes wait up to half the lag to be sent, and three quarters on the way: one on average.
-        changes: list[list[AnyChange]] = []
-        loads = []
-        for scheduler in self.schedulers:
-            changes.append([])
-            if isinstance(tree := scheduler.tree, SharedTree):
-                changes[-1], tree.outbox = tree.outbox, []
-            loads.append({name: copy(load) for name, load in scheduler.ledger.own_loads().items()})
-        self._clock.call_later(self._setup.lag * 3 / 4, self._deliver, changes, loads)
+        sent = {name: replica.outgoing() for name, replica in self._replicas.items()}
+        self._clock.call_later(self._setup.lag * 3 / 4, self._deliver, sent)
         self._clock.call_later(self._setup.lag / 2, self._publish)
 
-    def _deliver(self, changes: list[list[AnyChange]], loads: list[dict[str, Load]]) -> None:
-        for me, scheduler in enumerate(self.schedulers):
-            scheduler.ledger.set_others(loads[:me] + loads[me + 1 :])
-            for author, batch in enumerate(changes):
-                if author != me and isinstance(scheduler.tree, SharedTree):
-                    for change in batch:
-                        scheduler.tree.apply(str(author), change, self._clock.now)
+    def _deliver(self, sent: dict[str, tuple[bytes, bytes]]) -> None:
+        for me, replica in self._replicas.items():
+            others = {name: news for name, news in sent.items() if name != me}
+            replica.incoming(
+                [(name, changes) for name, (changes, _) in others.items() if changes],
+                {name: report for name, (_, report) in others.items()},
+            )
+
+
+def _same_hashes(event: BlockStored, parent: bytes) -> bytes:
+    """Simulated prompts have no tokens, and a worker names their blocks as the gateway does."""
+    return b"".join([int(name).to_bytes(HASH_BYTES) for name in event.block_hashes])

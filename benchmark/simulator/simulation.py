@@ -16,8 +16,11 @@ from benchmark.simulator.gateways import Gateways
 from benchmark.simulator.prompts import unfold
 from benchmark.simulator.worker import SimulatedWorker, Task
 from benchmark.workloads.model import Load, Workload
-from router.policies.base import Policy
+from router.protocol.errors import ApiError
 from router.scheduling.job import Counts, Job
+from router.scheduling.plan import Plan, Reservation
+from router.scheduling.policy import Policy
+from router.scheduling.queue import QueueEntry
 from router.tokenizer.prompt import Prompt
 
 NETWORK_DELAY = 0.001
@@ -84,10 +87,11 @@ class Call:
     ) -> None:
         self._simulation, self._conversation, self._attempts = simulation, conversation, attempts
         self._record, self._clock = conversation.record, simulation.clock
-        self._scheduler = simulation.random.choice(simulation.gateways.schedulers)
+        self._pool = simulation.random.choice(simulation.gateways.pools)
         # Real clients do not know how long an answer will be, so the gateway is not told.
-        self._job = Job(prompt, (), self._decided, self._clock.now)
-        self._job.streamed = simulation.setup.streamed
+        self._job = Job(prompt, self._clock.now, streamed=simulation.setup.streamed)
+        self._entry: QueueEntry | None = None
+        self._reservation: Reservation | None = None
         self._running: tuple[SimulatedWorker, Task] | None = None
         self._over = False
 
@@ -97,14 +101,21 @@ class Call:
         if direct := self._conversation.history[1]:
             self._clock.call_later(NETWORK_DELAY, self._reach, direct)
         else:
-            self._simulation.gateways.submit(self._scheduler, self._job)
+            self._entry = self._simulation.gateways.submit(self._pool, self._job, self._decided)
 
-    def _decided(self, job: Job) -> None:
-        if job.placement:
-            worker = self._simulation.workers[job.placement.target.name]
-            self._clock.call_later(NETWORK_DELAY, self._reach, worker)
-        else:
+    def _decided(self, verdict: Plan | ApiError) -> None:
+        if isinstance(verdict, ApiError):
             self._clock.call_later(NETWORK_DELAY, self._end, "refused")
+            return
+        self._reservation = verdict[-1].reservation
+        worker = self._simulation.workers[self._reservation.target.name]
+        self._clock.call_later(NETWORK_DELAY, self._reach, worker)
+
+    def _leave_pool(self, counts: Counts | None) -> None:
+        if self._reservation:
+            self._pool.release(self._reservation, counts)
+        elif self._entry:
+            self._pool.withdraw(self._entry)
 
     def _reach(self, worker: SimulatedWorker) -> None:
         tokens = self._job.prompt.tokens
@@ -124,8 +135,8 @@ class Call:
     def _first_token(self) -> None:
         if not self._over:
             self._record.first_token = self._clock.now
-            if self._job.placement and self._job.streamed:
-                self._scheduler.first_token(self._job)
+            if self._reservation and self._job.streamed:
+                self._pool.first_token(self._reservation)
 
     def _time_out(self) -> None:
         if self._over or self._record.first_token is not None:
@@ -136,7 +147,7 @@ class Call:
             self._end("timed out")
             return
         self._over = True
-        self._scheduler.finish(self._job, None)
+        self._leave_pool(None)
         Call(self._simulation, self._conversation, self._job.prompt, self._attempts - 1).begin()
 
     def _end(self, failure: str | None = None) -> None:
@@ -150,5 +161,5 @@ class Call:
             record.cached_tokens, record.output_tokens = task.cached_tokens, task.generated
             counts = Counts(task.prompt_tokens, task.cached_tokens, task.generated)
         self._running = None
-        self._scheduler.finish(self._job, counts)
+        self._leave_pool(counts)
         self._simulation.driver.answered(self._conversation)

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmark.simulator.clock import VirtualClock
+from router.protocol.events import CacheEvent
 from worker.engine.scheduler import Schedule, build_scheduler
+from worker.kv import events
 from worker.kv.sequence import Sequence
 from worker.runners.emulated.sizes import apply_profile
 from worker.runners.emulated.timing import Profile
@@ -30,6 +32,13 @@ class SimulatedWorker:
         self._step: Schedule | None = None
         self._began = 0.0
         self._repeats = 0
+        self._events: list[CacheEvent] = []
+        self._subscriber: Callable[[list[CacheEvent]], None] | None = None
+
+    def publish_events(self, subscriber: Callable[[list[CacheEvent]], None]) -> None:
+        """From now on, `subscriber` is given each step's cache events as they happen."""
+        self._subscriber = subscriber
+        events.watch(self.scheduler.tables, self._events.append, lambda *_: ([], ""))
 
     def submit(self, task: Task) -> None:
         self.scheduler.add(task)
@@ -44,9 +53,15 @@ class SimulatedWorker:
 
     def _begin(self) -> None:
         self._step = self.scheduler.plan()
+        self._send_events()
         if self._step:
             self._began = self._clock.now
             self._run_for(self._step, self._step.shape.repeats)
+
+    def _send_events(self) -> None:
+        if self._events and self._subscriber:
+            self._subscriber(self._events)
+            self._events.clear()
 
     def _run_for(self, step: Schedule, repeats: int) -> None:
         seconds = self.profile.step_time(step.shape, self.scheduler.block_size, repeats)
@@ -65,6 +80,7 @@ class SimulatedWorker:
         if step is not self._step or repeats != self._repeats:
             return
         finished = self.scheduler.advance(step, repeats)
+        self._send_events()
         self._repeats = 0
         for chunk in step.chunks:
             task = chunk.sequence

@@ -9,12 +9,12 @@ from tqdm import tqdm
 from prefixgate.batch.journal import Journal, open_journal
 from prefixgate.errors import UserError
 from prefixgate.serving import calm_collector, do_without_torch, raise_open_file_limit
-from router.batch.lines import Line, scan
-from router.batch.runner import run_batch
-from router.batch.sender import Result, Totals
+from router.frontends.batch.lines import Line, scan
+from router.frontends.batch.runner import run_batch
+from router.frontends.batch.sender import Result, Totals
 from router.gateway import Gateway, running
 from router.protocol.errors import ApiError
-from router.settings import Settings
+from router.settings.gateway import Settings
 from router.tenants.tenant import Tenant
 
 PROBLEMS_SHOWN = 20

@@ -11,7 +11,7 @@ from prefixgate.commands.worker import require_torch
 from prefixgate.errors import UserError, summary
 
 if TYPE_CHECKING:
-    from worker.runners.torch.gpu.shapes import Shape
+    from worker.runners.torch.checks.shapes import Shape
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
     if not find_spec("triton"):
         raise UserError("the GPU path needs Triton, which runs on Linux: pip install triton")
 
-    from worker.runners.torch.gpu.shapes import SHAPES
+    from worker.runners.torch.checks.shapes import SHAPES
 
     shape = SHAPES[args.shape]
     place = "the CPU, where no graph is captured and speeds mean nothing"
@@ -52,7 +52,7 @@ def run(args: Namespace) -> None:
 
 
 def _check(shape: "Shape", module: Any) -> None:
-    from worker.runners.torch.gpu.check import checks
+    from worker.runners.torch.checks.accuracy import checks
 
     print(f"\n{'Against the plain path':36}{'error':>9}{'limit':>9}")
     passed = True
@@ -79,7 +79,7 @@ def _report_cache(shape: "Shape", module: Any) -> None:
 def _time(shape: "Shape", module: Any) -> None:
     import torch
 
-    from worker.runners.torch.gpu import speed
+    from worker.runners.torch.checks import speed
 
     gc.collect()  # A model and its graphs refer to each other, and so keep their cache.
     torch.cuda.empty_cache()

@@ -74,8 +74,9 @@ def moment(text: str) -> datetime:
 
 def run(args: Namespace) -> None:
     from router.accounting.reading import UnreadableLog, read_records
-    from router.accounting.record import COLUMNS, Record
+    from router.accounting.record import Record
     from router.accounting.statistics import Statistics
+    from router.columns import COLUMNS
 
     by = list(dict.fromkeys(args.by or ["model"]))
     logs = args.logs or [_configured_folder(args.config)]

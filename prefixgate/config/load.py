@@ -11,7 +11,7 @@ from prefixgate.config.layer import Layer
 from prefixgate.config.schema import fields, is_list
 from prefixgate.config.yaml_file import read_yaml
 from prefixgate.errors import UserError
-from router.settings import Settings
+from router.settings.gateway import Settings
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from prefixgate.errors import UserError, summary
-from router.settings import Settings
+from router.settings.gateway import Settings
 
 log = logging.getLogger(__name__)
 

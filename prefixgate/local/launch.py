@@ -15,7 +15,7 @@ import httpx
 from prefixgate.commands.worker import flag
 from prefixgate.local.processes import ProcessGroup
 from prefixgate.serving import available_port, available_ports, http_url
-from router.settings import Settings
+from router.settings.gateway import Settings
 from worker.settings import EmulationOptions, WorkerOptions
 
 LOOPBACK = "127.0.0.1"

@@ -1,4 +1,4 @@
-"""Turns each finished request into its record, and hands that to all who keep one."""
+"""Turns each outcome into its record, and hands that to all who keep one."""
 
 import time
 from datetime import UTC, datetime
@@ -8,8 +8,9 @@ from router.accounting.activity import Activity
 from router.accounting.log import UsageLog
 from router.accounting.metrics import Metrics
 from router.accounting.record import FORMAT, Record, TracedRecord
-from router.proxy.exchange import Exchange
-from router.settings import Settings
+from router.dispatch.outcome import AttemptResult, Outcome
+from router.dispatch.request import Call
+from router.settings.gateway import Settings
 
 if TYPE_CHECKING:
     from router.accounting.tracing import Tracing
@@ -18,6 +19,8 @@ DIGITS = 6
 
 
 class Accounts:
+    """The usage log, the metrics, the live page's figures and the traces."""
+
     def __init__(self, settings: Settings, activity: Activity) -> None:
         self._activity = activity
         self._block_size = settings.tree.block_size if settings.usage.block_hashes else None
@@ -29,42 +32,44 @@ class Accounts:
 
             self._tracing = tracing.Tracing(settings.tracing.endpoint)
 
-    def open(self, exchange: Exchange) -> None:
-        if self._tracing:
-            self._tracing.begin(exchange)
+    def open(self, call: Call) -> Call:
+        """Called as a request arrives. Serve the call that it returns, and `close` its outcome."""
+        return self._tracing.begin(call) if self._tracing else call
 
-    def record(self, exchange: Exchange) -> None:
-        record = self._describe(exchange)
+    def close(self, outcome: Outcome, counted: bool = True) -> None:
+        """A try that will be repeated is traced, but not `counted`."""
+        record = self._describe(outcome)
         if self._tracing:
-            self._tracing.end(exchange, record)
-        if exchange.will_be_repeated:
+            self._tracing.end(outcome, record)
+        if not counted:
             return
-        self.metrics.add(record, exchange)
+        self.metrics.add(record, outcome)
         # Otherwise anyone, without a key, could push the real records out of the log.
-        if exchange.caller is not None:
+        if outcome.tenant is not None:
             self.log.add(record)
             self._activity.add(record)
 
-    def close(self) -> None:
+    def shut_down(self) -> None:
         """Blocks while the last records go out."""
         self.log.close()
         if self._tracing:
             self._tracing.close()
 
-    def _describe(self, exchange: Exchange) -> Record:
-        job, duration = exchange.job, time.monotonic() - exchange.arrived
+    def _describe(self, outcome: Outcome) -> Record:
+        call, job = outcome.call, outcome.job
+        duration = outcome.ended - call.arrived
         record = (TracedRecord if self._block_size else Record)(
             format=FORMAT,
             time=datetime.fromtimestamp(time.time() - duration, UTC),
-            id=exchange.request_id,
-            path=exchange.path,
-            tenant=exchange.caller or "",
-            model=exchange.model,
-            outcome=exchange.outcome,
-            error=exchange.error,
-            batch=exchange.offline is not None,
-            attempts=exchange.attempts,
-            held=round(exchange.held, DIGITS),
+            id=call.id,
+            path=call.path,
+            tenant=outcome.tenant or "",
+            model=outcome.model,
+            outcome=outcome.result,
+            error=outcome.error,
+            batch=call.batch is not None,
+            attempts=outcome.attempts,
+            held=round(outcome.queued, DIGITS),
             duration=round(duration, DIGITS),
         )
         if job is None:
@@ -72,28 +77,22 @@ class Accounts:
         record.streamed, record.prompt_tokens = job.streamed, job.prompt.tokens
         if isinstance(record, TracedRecord):
             record.block_size, record.blocks = self._block_size, job.prompt.hashes
-        self._add_worker(record, exchange)
+        if outcome.last:
+            _add_attempt(record, outcome.last, call.arrived)
         return record
 
-    def _add_worker(self, record: Record, exchange: Exchange) -> None:
-        placement, route = exchange.placement, exchange.route
-        if placement is None or route is None:
-            return
-        settings = route.worker.settings
-        record.worker, record.rank, record.reason = route.worker.name, route.rank, placement.reason
-        record.labels, record.hourly_cost = settings.labels, settings.hourly_cost
-        record.predicted_tokens, record.best_tokens = placement.predicted, placement.best
-        if (first_token := placement.first_token or exchange.told_first_token) is not None:
-            record.ttft = round(first_token - exchange.arrived, DIGITS)
-        if counts := exchange.counts:
-            record.prompt_tokens, record.output_tokens = counts.prompt, counts.output
-            if counts.cached is not None:
-                record.cached_tokens = min(counts.cached, counts.prompt)
-            record.predicted_tokens = min(placement.predicted, counts.prompt)
-            speed = route.worker.prefill_speed
-            if first_token is not None:
-                seconds = min(first_token - placement.started, exchange.told_prefill)
-                speed.note(counts.prompt - record.hit, seconds)
-            record.prefill_saved = round(speed.time_for(record.hit), DIGITS)
-        else:
-            record.output_tokens = exchange.streamed_events
+
+def _add_attempt(record: Record, last: AttemptResult, arrived: float) -> None:
+    record.worker, record.rank, record.reason = last.worker.known_as, last.rank, last.reason
+    record.labels, record.hourly_cost = last.worker.labels, last.worker.hourly_cost
+    record.predicted_tokens, record.best_tokens = last.predicted, last.best
+    if last.first_token is not None:
+        record.ttft = round(last.first_token - arrived, DIGITS)
+    if counts := last.counts:
+        record.prompt_tokens, record.output_tokens = counts.prompt, counts.output
+        if counts.cached is not None:
+            record.cached_tokens = min(counts.cached, counts.prompt)
+        record.predicted_tokens = min(last.predicted, counts.prompt)
+        record.prefill_saved = round(last.prefill_saved, DIGITS)
+    else:
+        record.output_tokens = last.events

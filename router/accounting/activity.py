@@ -1,7 +1,7 @@
 """The last few minutes of traffic, over all gateways, for the live page.
 
-Each gateway sums up its requests once a second, as a pulse, and posts that to Redis. It reads the
-others' pulses only while somebody is looking.
+Each gateway sums up its requests once a second, and posts those stats to Redis. It reads the
+others' only while somebody is looking.
 """
 
 import asyncio
@@ -17,7 +17,8 @@ from operator import attrgetter
 import msgspec
 
 from router.accounting.record import Record
-from router.index.store import REDIS_ERRORS, RedisStore
+from router.accounting.tally import Tally
+from router.replication.store import REDIS_ERRORS, RedisStore
 from router.waiting import is_cancelled
 
 INTERVAL = 1.0
@@ -27,36 +28,12 @@ SLOT = 5
 DECISIONS = 8
 TTFT_STEP = 1.05
 """Times are counted in buckets of this width, as percentiles cannot be added up."""
-REDIS_PATIENCE = 1.0
-
-
-class Tally(msgspec.Struct, array_like=True):
-    requests: int = 0
-    failed: int = 0
-    prompt: int = 0
-    cached: int = 0
-    output: int = 0
-    saved: float = 0.0
-
-    def count(self, record: Record) -> None:
-        self.requests += 1
-        self.failed += record.failed
-        if record.ran:
-            self.prompt += record.prompt_tokens
-            self.cached += record.hit
-            self.output += record.output_tokens
-            self.saved += record.prefill_saved
-
-    def add(self, other: "Tally") -> None:
-        self.requests += other.requests
-        self.failed += other.failed
-        self.prompt += other.prompt
-        self.cached += other.cached
-        self.output += other.output
-        self.saved += other.saved
+REDIS_TIMEOUT = 1.0
 
 
 class Period(msgspec.Struct):
+    """The traffic of a stretch of time."""
+
     workers: dict[str, Tally] = {}
     """Requests that reached no worker are under the empty name."""
     ttfts: dict[int, int] = {}
@@ -81,7 +58,9 @@ class Period(msgspec.Struct):
         return None
 
 
-class Pulse(msgspec.Struct):
+class SecondStats(msgspec.Struct):
+    """What one gateway posts each second."""
+
     gateway: str
     time: float
     period: Period
@@ -89,8 +68,10 @@ class Pulse(msgspec.Struct):
 
 
 class Activity:
-    def __init__(self, held: Callable[[], int], store: RedisStore | None) -> None:
-        self._held, self._store = held, store
+    """The recent traffic that the live page shows."""
+
+    def __init__(self, queued: Callable[[], int], store: RedisStore | None) -> None:
+        self._queued, self._store = queued, store
         self._name = secrets.token_hex(6)
         self._records: list[Record] = []
         self._cursor = b"0"
@@ -106,39 +87,41 @@ class Activity:
     async def run(self) -> None:
         while not is_cancelled():
             await asyncio.sleep(INTERVAL)
-            if not (self._records or self._held()):
+            if not (self._records or self._queued()):
                 continue
-            self._absorb(pulse := self._take_pulse())
+            self._absorb(stats := self._take_stats())
             if self._store:
                 async with _unless_redis_fails():
-                    await self._store.post_pulse(msgspec.msgpack.encode(pulse), WINDOW)
+                    await self._store.post_stats(msgspec.msgpack.encode(stats), WINDOW)
 
     async def catch_up(self) -> None:
         if self._store is None:
             return
         async with _unless_redis_fails(), self._reading:
-            while pulses := await self._store.pulses_after(self._cursor):
-                for position, packed in pulses:
+            while posted := await self._store.stats_after(self._cursor):
+                for position, packed in posted:
                     self._cursor = position
-                    pulse = msgspec.msgpack.decode(packed, type=Pulse)
-                    if pulse.gateway != self._name:
-                        self._absorb(pulse)
+                    stats = msgspec.msgpack.decode(packed, type=SecondStats)
+                    if stats.gateway != self._name:
+                        self._absorb(stats)
 
-    def _take_pulse(self) -> Pulse:
+    def _take_stats(self) -> SecondStats:
         records, self._records = self._records, []
         ttfts = Counter(
             round(math.log(record.ttft, TTFT_STEP)) for record in records if record.ttft
         )
-        period = Period(ttfts=ttfts, held=self._held())
+        period = Period(ttfts=ttfts, held=self._queued())
         for record in records:
             period.tally(record.worker or "").count(record)
-        return Pulse(self._name, time.time(), period, list(map(_untraced, records[-DECISIONS:])))
+        return SecondStats(
+            self._name, time.time(), period, list(map(_untraced, records[-DECISIONS:]))
+        )
 
-    def _absorb(self, pulse: Pulse) -> None:
-        self.slots.setdefault(int(pulse.time // SLOT), Period()).add(pulse.period)
+    def _absorb(self, stats: SecondStats) -> None:
+        self.slots.setdefault(int(stats.time // SLOT), Period()).add(stats.period)
         oldest = (time.time() - WINDOW) // SLOT
         self.slots = {slot: period for slot, period in self.slots.items() if slot >= oldest}
-        self.decisions = nlargest(DECISIONS, self.decisions + pulse.decisions, attrgetter("ended"))
+        self.decisions = nlargest(DECISIONS, self.decisions + stats.decisions, attrgetter("ended"))
 
 
 def _untraced(record: Record) -> Record:
@@ -149,5 +132,5 @@ def _untraced(record: Record) -> Record:
 async def _unless_redis_fails() -> AsyncIterator[None]:
     """The page then shows this gateway's traffic alone, and says that Redis is away."""
     with contextlib.suppress(*REDIS_ERRORS):
-        async with asyncio.timeout(REDIS_PATIENCE):
+        async with asyncio.timeout(REDIS_TIMEOUT):
             yield

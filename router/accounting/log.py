@@ -15,7 +15,7 @@ import msgspec
 
 from router.accounting.record import Record
 from router.files import append_privately
-from router.settings import UsageSettings
+from router.settings.gateway import UsageSettings
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ LONGEST_BACKLOG = 32 * 2**20
 """In bytes. While nothing can be written, records past this are dropped and counted."""
 FILES = 16
 """A folder's allowance is spread over this many, so that little is deleted at a time."""
-PATIENCE = 5.0
+TIMEOUT = 5.0
 """For one write, before it counts as stuck."""
 STDOUT = 1
 
@@ -48,7 +48,7 @@ class UsageLog:
 
     @property
     def problem(self) -> str | None:
-        if time.monotonic() > self._writing_since + PATIENCE:
+        if time.monotonic() > self._writing_since + TIMEOUT:
             return "a write is stuck: check the disk, or what reads the output"
         return self._error
 
@@ -64,7 +64,7 @@ class UsageLog:
 
     def close(self) -> None:
         self._closing.set()
-        self._thread.join(PATIENCE)
+        self._thread.join(TIMEOUT)
         if lost := self._unwritten.count(b"\n") + self._backlog.count(b"\n"):
             log.error("Up to %d usage records are lost: %s", lost, self.problem)
 

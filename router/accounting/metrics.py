@@ -14,7 +14,8 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.utils import floatToGoString
 
 from router.accounting.record import Record
-from router.proxy.exchange import Exchange
+from router.dispatch.outcome import Outcome
+from router.scheduling.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,8 @@ class _Histogram(dict[tuple[str, ...], list[float]]):
 
 
 class Metrics:
+    """The counters and histograms that finished requests add to."""
+
     def __init__(self) -> None:
         self._requests = _Counter("requests", "Requests, by how they ended", "outcome")
         self._decisions = _Counter("decisions", "Workers chosen, by the policy's reason", "reason")
@@ -64,28 +67,28 @@ class Metrics:
         self._doubts = _Counter("routing_doubts", "Requests routed on doubtful hashes", "why")
         self._first_token = _Histogram("time_to_first_token", "From arrival, where it is known")
         self._duration = _Histogram("request_duration", "From arrival to the last byte")
-        self._held = _Histogram("held", "Time in the queue, without batches")
+        self._queued = _Histogram("held", "Time in the queue, without batches")
         self._families: list[_Counter | _Histogram] = [
             *(self._requests, self._decisions, self._tokens, self._saved, self._doubts),
-            *(self._first_token, self._duration, self._held),
+            *(self._first_token, self._duration, self._queued),
         ]
         self._retries = 0
         self._warned: dict[str, float] = {}
         self._gone_since: dict[tuple[str, ...], float] = {}
 
-    def add(self, record: Record, exchange: Exchange) -> None:
-        model, placement = record.model, exchange.placement
-        worker = placement.target.name if placement else ""
+    def add(self, record: Record, outcome: Outcome) -> None:
+        model, last = record.model, outcome.last
+        worker = last.target if last else ""
         self._requests[model, worker, record.outcome] += 1
-        if record.reason is None:
+        if last is None or outcome.job is None:
             return
-        self._decisions[model, worker, record.reason] += 1
+        self._decisions[model, worker, last.reason] += 1
         self._retries += record.attempts - 1
         if not record.batch:  # A batch waits by design.
-            self._held.observe(model, record.held)
+            self._queued.observe(model, record.held)
         if record.ttft is not None and not record.batch:
             self._first_token.observe(model, record.ttft)
-        if exchange.counts is None:
+        if last.counts is None:
             return
         self._duration.observe(model, record.duration)
         self._tokens[model, worker, "prompt"] += record.prompt_tokens
@@ -93,7 +96,7 @@ class Metrics:
         self._tokens[model, worker, "predicted"] += record.predicted_tokens
         self._tokens[model, worker, "output"] += record.output_tokens
         self._saved[model, worker] += record.prefill_saved
-        if doubt := _doubt(exchange, record.prompt_tokens):
+        if doubt := _doubt(outcome.job, record.prompt_tokens):
             self._doubts[model, worker, doubt[0]] += 1
             self._warn(worker, *doubt)
 
@@ -118,10 +121,9 @@ class Metrics:
             log.warning("A prompt sent to %s may match less well: %s", worker, detail)
 
 
-def _doubt(exchange: Exchange, counted: int) -> tuple[str, str] | None:
-    assert exchange.job is not None
-    prompt = exchange.job.prompt
-    if not (exchange.job.reads_cache or prompt.hashes):
+def _doubt(job: Job, counted: int) -> tuple[str, str] | None:
+    prompt = job.prompt
+    if not (job.reads_cache or prompt.hashes):
         return None  # It was not routed by its prompt.
     if not prompt.exact:
         return "text_hashes", "it could not be tokenized, so its text was hashed"

@@ -25,7 +25,7 @@ Shape = TypeVar("Shape", bound=Record)
 
 
 class UnreadableLog(Exception):
-    """The message names the file and the cause."""
+    """A usage log that cannot be read. The message names the file and the cause."""
 
 
 class _Complaint(NamedTuple):

@@ -6,15 +6,13 @@ from typing import Annotated
 import msgspec
 
 FORMAT = 1
-COLUMNS = ("tenant", "model", "worker", "outcome", "reason", "path", "day", "hour")
-"""What records can be grouped by besides their labels, so no label may be named like one."""
 
 Tokens = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class Record(msgspec.Struct, kw_only=True, gc=False):
-    """docs/usage.md describes each field. Times are in seconds."""
+    """One request's usage record. docs/usage.md describes each field. Times are in seconds."""
 
     format: int
     time: Annotated[datetime, msgspec.Meta(tz=True)]
@@ -59,14 +57,9 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
         """Whether a worker spent anything on it."""
         return self.worker is not None and (self.ttft is not None or not self.failed)
 
-    @property
-    def hit(self) -> int:
-        """Its cached tokens: the worker's count, or else the gateway's estimate."""
-        return self.predicted_tokens if self.cached_tokens is None else self.cached_tokens
-
 
 class TracedRecord(Record, kw_only=True, gc=False):
-    """With its prompt's block hashes, which is all that the simulator needs of a prompt."""
+    """A record with its prompt's block hashes, which is all that the simulator needs of one."""
 
     block_size: Annotated[int, msgspec.Meta(ge=1)] | None = None
     blocks: bytes = b""

@@ -9,7 +9,9 @@ from datetime import UTC
 from operator import attrgetter, sub
 from typing import NamedTuple
 
-from router.accounting.record import COLUMNS, Record
+from router.accounting.record import Record
+from router.accounting.tally import Tally
+from router.columns import COLUMNS
 
 Key = tuple[str | None, ...]
 _Worker = tuple[str | None, float | None]
@@ -17,7 +19,7 @@ _Worker = tuple[str | None, float | None]
 
 
 class Figures(NamedTuple):
-    """docs/usage.md describes each. None is for what the records cannot tell."""
+    """One row of `stats`, as docs/usage.md describes. None is for what records cannot tell."""
 
     requests: int
     failed: int
@@ -36,33 +38,13 @@ class Figures(NamedTuple):
 
 @dataclass(slots=True)
 class _Group:
-    requests: int = 0
-    failed: int = 0
-    prompt: int = 0
-    reported_prompt: int = 0
-    """Of the requests whose worker told its cached count."""
-    cached: int = 0
-    predicted: int = 0
-    output: int = 0
-    saved: float = 0.0
+    tally: Tally = field(default_factory=Tally)
     ttfts: "array[float]" = field(default_factory=lambda: array("d"))
     busy: defaultdict[_Worker, float] = field(default_factory=lambda: defaultdict(float))
     """The seconds that its requests spent on each worker."""
 
-    def add(self, record: Record) -> None:
-        self.prompt += record.prompt_tokens
-        self.predicted += record.predicted_tokens
-        self.output += record.output_tokens
-        self.saved += record.prefill_saved
-        if record.cached_tokens is not None:
-            self.reported_prompt += record.prompt_tokens
-            self.cached += record.cached_tokens
-        if record.ttft is not None:
-            self.ttfts.append(record.ttft)
-
     def merge(self, other: "_Group") -> None:
-        for name in self.__dataclass_fields__.keys() - {"ttfts", "busy"}:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.tally.add(other.tally)
         self.ttfts += other.ttfts
         for worker, seconds in other.busy.items():
             self.busy[worker] += seconds
@@ -85,6 +67,8 @@ class _Service:
 
 
 class Statistics:
+    """Records, summed by the columns and labels in `by`."""
+
     def __init__(self, records: Iterable[Record], by: Sequence[str]) -> None:
         self._groups: defaultdict[Key, _Group] = defaultdict(_Group)
         self._services: defaultdict[_Worker, _Service] = defaultdict(_Service)
@@ -93,10 +77,9 @@ class Statistics:
         readers = [_reader(name) for name in by]
         for record in records:
             group = self._groups[tuple([read(record) for read in readers])]
-            group.requests += 1
-            group.failed += record.failed
-            if record.ran:
-                group.add(record)
+            group.tally.count(record)
+            if record.ran and record.ttft is not None:
+                group.ttfts.append(record.ttft)
             if record.worker:
                 self._book(group, record)
         self._rates = {worker: each.hours_a_second() for worker, each in self._services.items()}
@@ -128,21 +111,22 @@ class Statistics:
             costs += [] if price is None else [share * price]
         # A sum over only some of the workers would make the group look cheap.
         cost = sum(costs) if costs and len(costs) == len(group.busy) else None
-        ttfts, tokens = sorted(group.ttfts), group.prompt + group.output
+        ttfts, tally = sorted(group.ttfts), group.tally
+        tokens = tally.prompt + tally.output
         return Figures(
-            requests=group.requests,
-            failed=group.failed,
-            prompt_tokens=group.prompt,
-            cached_tokens=group.cached,
-            output_tokens=group.output,
-            hit_rate=_ratio(group.cached, group.reported_prompt),
-            predicted_hit_rate=_ratio(group.predicted, group.prompt),
+            requests=tally.requests,
+            failed=tally.failed,
+            prompt_tokens=tally.prompt,
+            cached_tokens=tally.cached,
+            output_tokens=tally.output,
+            hit_rate=tally.hit_rate,
+            predicted_hit_rate=tally.predicted_hit_rate,
             ttft_p50=_percentile(ttfts, 0.5),
             ttft_p99=_percentile(ttfts, 0.99),
-            prefill_saved=group.saved or None,
+            prefill_saved=tally.saved or None,
             busy_hours=hours,
             cost=cost,
-            cost_per_million_tokens=None if cost is None else _ratio(cost * 1e6, tokens),
+            cost_per_million_tokens=cost * 1e6 / tokens if cost is not None and tokens else None,
         )
 
 
@@ -152,10 +136,6 @@ def _reader(name: str) -> Callable[[Record], str | None]:
     if name == "hour":
         return lambda record: record.time.astimezone(UTC).isoformat(timespec="hours")[:13] + ":00Z"
     return attrgetter(name) if name in COLUMNS else lambda record: record.labels.get(name)
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
 
 
 def _percentile(ordered: list[float], share: float) -> float | None:

@@ -3,6 +3,7 @@
 import threading
 import time
 
+from msgspec.structs import replace
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -11,9 +12,10 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from router.accounting.record import Record
-from router.proxy.exchange import Exchange
+from router.dispatch.outcome import Outcome
+from router.dispatch.request import Call
 
-CLOSING_PATIENCE = 3.0
+CLOSING_TIMEOUT = 3.0
 TRACES = "/v1/traces"
 OWN_FIELDS = (
     *("id", "tenant", "outcome", "attempts", "worker", "reason"),
@@ -34,31 +36,33 @@ class Tracing:
         self._propagator = TraceContextTextMapPropagator()
         self._open: dict[int, trace.Span] = {}
 
-    def begin(self, exchange: Exchange) -> None:
-        """The span takes the client's `traceparent` as its parent, and the worker is sent ours."""
-        parent = self._propagator.extract(exchange.trace_headers)
-        span = self._tracer.start_span(f"POST {exchange.path}", parent, trace.SpanKind.SERVER)
-        self._propagator.inject(exchange.trace_headers, trace.set_span_in_context(span))
-        self._open[id(exchange)] = span
+    def begin(self, call: Call) -> Call:
+        """The span takes the client's `traceparent` as its parent. The call returned has ours."""
+        parent, headers = self._propagator.extract(call.trace_headers), dict(call.trace_headers)
+        span = self._tracer.start_span(f"POST {call.path}", parent, trace.SpanKind.SERVER)
+        self._propagator.inject(headers, trace.set_span_in_context(span))
+        call = replace(call, trace_headers=headers)
+        self._open[id(call)] = span
+        return call
 
-    def end(self, exchange: Exchange, record: Record) -> None:
-        span = self._open.pop(id(exchange))
+    def end(self, outcome: Outcome, record: Record) -> None:
+        span = self._open.pop(id(outcome.call))
         if span.is_recording():
             span.set_attributes(_attributes(record))
             if record.outcome == "error":
                 span.set_status(trace.StatusCode.ERROR, record.error)
-            self._add_phases(span, exchange)
+            self._add_phases(span, outcome)
         span.end()
 
     def close(self) -> None:
         """A silent collector would hold the exit up for half a minute."""
         closing = threading.Thread(target=self._provider.shutdown, daemon=True)
         closing.start()
-        closing.join(CLOSING_PATIENCE)
+        closing.join(CLOSING_TIMEOUT)
 
-    def _add_phases(self, span: trace.Span, exchange: Exchange) -> None:
-        job, placement, now = exchange.job, exchange.placement, time.monotonic()
-        starts = {"queue": job and job.arrived, "worker": placement and placement.started}
+    def _add_phases(self, span: trace.Span, outcome: Outcome) -> None:
+        job, last, now = outcome.job, outcome.last, outcome.ended
+        starts = {"queue": job and job.arrived, "worker": last and last.started}
         phases = {name: start for name, start in starts.items() if start}
         offset, within = time.time() - now, trace.set_span_in_context(span)
         ends = [*phases.values(), now][1:]

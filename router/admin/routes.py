@@ -14,15 +14,15 @@ from router.admin.live.view import LiveView
 from router.admin.scrape import scrape
 from router.admin.siblings import Siblings
 from router.admin.status import status
-from router.fleet.settings import WorkerSettings
 from router.gateway import Gateway
 from router.protocol.asgi import read_body
 from router.protocol.errors import ApiError
 from router.protocol.keys import presented_key
 from router.protocol.request import parse_body
+from router.settings.workers import WorkerSettings
 
 LARGEST_BODY = 4096
-ORDER_FIELDS = ("url", "name", "labels", "hourly_cost")
+OVERRIDE_FIELDS = ("url", "name", "labels", "hourly_cost")
 
 
 def admin_routes(gateway: Callable[[], Gateway], siblings: Siblings | None) -> APIRouter:
@@ -56,7 +56,7 @@ def admin_routes(gateway: Callable[[], Gateway], siblings: Siblings | None) -> A
         return _json(status(gateway()))
 
     @routes.get("/admin/workers")
-    async def orders() -> dict[str, Any]:
+    async def overrides() -> dict[str, Any]:
         return {"added": gateway().roster.added, "drained": sorted(gateway().roster.drained)}
 
     @routes.post("/admin/workers", status_code=202)
@@ -81,8 +81,8 @@ def _json(content: object) -> Response:
 
 
 def _worker(fields: dict[str, Any]) -> WorkerSettings:
-    if others := fields.keys() - ORDER_FIELDS:
-        message = f"The fields are {', '.join(ORDER_FIELDS)}. The key comes from worker_api_key."
+    if others := fields.keys() - OVERRIDE_FIELDS:
+        message = f"The fields are {', '.join(OVERRIDE_FIELDS)}. The key comes from worker_api_key."
         raise ApiError(400, message, param=min(others)[:100])
     try:
         # Twice, to check a name that is made from the URL.

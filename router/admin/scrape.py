@@ -29,20 +29,19 @@ async def scrape(gateway: Gateway, siblings: Siblings | None) -> bytes:
 
 def own_metrics(gateway: Gateway) -> Iterator[Metric]:
     """What differs from one gateway to the next: add them up."""
-    accounts, scheduler, pools = gateway.accounts, gateway.scheduler, gateway.fleet.pools
+    accounts, scheduler = gateway.accounts, gateway.scheduler
     yield from accounts.metrics.collect()
     yield CounterMetricFamily(
         "prefixgate_usage_dropped", "Records that the log had no room for", accounts.log.dropped
     )
-    yield GaugeMetricFamily("prefixgate_held_requests", "In the queue", len(scheduler.held))
+    yield GaugeMetricFamily("prefixgate_held_requests", "In the queue", scheduler.queued)
 
     # Each model in service has a zero, as an autoscaler takes a missing series for a fault.
-    requests = Counter(dict.fromkeys(pools.by_model, 0))
-    work = dict.fromkeys(pools.by_model, 0.0)
-    for job, exchange in gateway.pipeline.open.items():
-        requests[exchange.model] += 1
-        waiting = scheduler.policy.waiting_work(job)
-        work[exchange.model] = work.get(exchange.model, 0.0) + waiting
+    requests = Counter(dict.fromkeys(gateway.fleet.catalog.listed, 0))
+    work = dict.fromkeys(gateway.fleet.catalog.listed, 0.0)
+    for pool in scheduler.pools.values():
+        requests.update(pool.open_requests())
+        work |= pool.waiting_work()
     yield _gauge("open_requests", "Requests held or running", "model", requests)
     yield _gauge("queued_work_seconds", "Estimated GPU time that is waiting", "model", work)
 
@@ -54,15 +53,15 @@ def own_metrics(gateway: Gateway) -> Iterator[Metric]:
 
 def _fleet_metrics(gateway: Gateway) -> Iterator[Metric]:
     """What every gateway sees alike: take any one's."""
-    fleet = gateway.fleet
+    fleet, targets = gateway.fleet, gateway.scheduler.targets.values()
     yield GaugeMetricFamily("prefixgate_ready", "1 while any worker is in service", fleet.ready)
-    serving = {model: len(pool.targets) for model, pool in fleet.pools.by_model.items()}
+    serving = {model: len(fleet.catalog.targets(model)) for model in fleet.catalog.listed}
     yield _gauge("model_workers", "Workers or ranks in service", "model", serving)
 
     up = {name: not worker.problem for name, worker in fleet.workers.items()}
-    requests = {target.name: target.load.requests for target in fleet.routes}
-    prefill = {target.name: target.load.prefill for target in fleet.routes}
-    cache = {t.name: t.shelf.size / max(t.shelf.capacity, 1) for t in fleet.routes}
+    requests = {target.name: target.load.requests for target in targets}
+    prefill = {target.name: target.load.prefill for target in targets}
+    cache = {t.name: t.shelf.size / max(t.shelf.capacity, 1) for t in targets}
     yield _gauge("worker_up", "1 while the worker gets requests", "worker", up)
     yield _gauge("worker_requests", "Requests in flight, from every gateway", "worker", requests)
     yield _gauge("worker_prefill_tokens", "Uncached prompt tokens in flight", "worker", prefill)

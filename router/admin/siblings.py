@@ -16,7 +16,7 @@ from prometheus_client.core import Metric
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 2.0
+TIMEOUT = 2.0
 
 _Sample = tuple[str, dict[str, str], float]
 _decode = msgspec.msgpack.Decoder(dict[str, list[_Sample]]).decode
@@ -24,6 +24,8 @@ _decode = msgspec.msgpack.Decoder(dict[str, list[_Sample]]).decode
 
 @dataclass(frozen=True)
 class Siblings:
+    """The gateway processes that share one port, and this one's number among them."""
+
     folder: Path
     """Private to them, for a Unix socket each."""
     number: int
@@ -58,7 +60,7 @@ class Siblings:
 
     async def _ask(self, number: int) -> dict[str, list[_Sample]]:
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 reader, writer = await asyncio.open_unix_connection(self.folder / str(number))
                 with contextlib.closing(writer):
                     return _decode(await reader.read())

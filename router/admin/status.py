@@ -4,7 +4,7 @@ from typing import Any
 
 from router.fleet.worker import Worker
 from router.gateway import Gateway
-from router.scheduling.ledger import Target
+from router.scheduling.target import Target
 
 
 def status(gateway: Gateway) -> dict[str, Any]:
@@ -12,8 +12,8 @@ def status(gateway: Gateway) -> dict[str, Any]:
     return {
         "policy": gateway.settings.policy,
         "redis": "off" if sync is None else "connected" if sync.connected else "unavailable",
-        "gateways": 1 + len(gateway.gossip.held_elsewhere),
-        "held": gateway.gossip.held(),
+        "gateways": 1 + len(gateway.scheduler.queued_elsewhere),
+        "held": gateway.scheduler.queued_everywhere(),
         "problems": _problems(gateway),
         "workers": [_worker(gateway, worker) for worker in gateway.fleet.workers.values()],
     }
@@ -27,13 +27,12 @@ def _problems(gateway: Gateway) -> list[str]:
 
 def _worker(gateway: Gateway, worker: Worker) -> dict[str, Any]:
     engine = worker.engine
-    models = engine.facts.models if engine else []
     return {
         "name": worker.name,
         "url": worker.settings.url,
         "labels": worker.settings.labels,
         "engine": engine.name if engine else None,
-        "models": [model.name for model in models],
+        "models": [model.name for model in worker.models],
         "problem": worker.problem,
         "matching": gateway.fleet.matching(worker),
         "events": gateway.fleet.events(worker),
@@ -47,7 +46,7 @@ def _rank(target: Target, block_size: int) -> dict[str, Any]:
     shelf = target.shelf
     return {
         "name": target.name,
-        "view": "exact" if shelf.spare else "approximate",
+        "view": "exact" if shelf.exact else "approximate",
         "requests": target.load.requests,
         "prefill_tokens": target.load.prefill,
         "held_tokens": shelf.size * block_size,

@@ -1,1 +1,1 @@
-"""The workers: what they are and whether they are well."""
+"""The workers: which there are, what they are, and whether they are well."""

@@ -9,17 +9,17 @@ from itertools import count
 import aiohttp
 import msgspec
 
+from router.fleet.catalog import Catalog
 from router.fleet.engines import recognise
-from router.fleet.engines.base import Engine, Link, Unwell
+from router.fleet.engines.base import Adapter, Link, Unwell
 from router.fleet.health import UNPROBED, Health
-from router.fleet.pools import Pools
 from router.fleet.readers import Readers
-from router.fleet.settings import WorkerSettings
-from router.fleet.trial import try_out
-from router.fleet.worker import Route, Worker
-from router.scheduling.ledger import Target
-from router.scheduling.scheduler import Scheduler
-from router.settings import Settings
+from router.fleet.warmup import warm_up
+from router.fleet.worker import Worker
+from router.scheduling.scheduler import FleetScheduler
+from router.scheduling.target import Target
+from router.settings.gateway import Settings
+from router.settings.workers import WorkerSettings
 from router.waiting import wait_at_most
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 PROBES_BETWEEN_DESCRIPTIONS = 15
 """Adapters can be loaded into a running engine, so its models are listed again now and then."""
 TIME_TO_SUBSCRIBE = 1.0
-"""Events that cannot be replayed are lost if the trial causes them before anyone listens."""
+"""Events that cannot be replayed are lost if the warm-up probe causes them too early."""
 # The last four are what an answer of an unexpected shape raises.
 PROBE_ERRORS = (
     *(aiohttp.ClientError, OSError, Unwell, msgspec.DecodeError),
@@ -36,16 +36,17 @@ PROBE_ERRORS = (
 
 
 class Fleet:
+    """Every worker that the gateway knows, each with a task that probes it."""
+
     def __init__(
-        self, settings: Settings, scheduler: Scheduler, session: aiohttp.ClientSession
+        self, settings: Settings, scheduler: FleetScheduler, session: aiohttp.ClientSession
     ) -> None:
         self._settings = settings
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._session = session
         self.readers = Readers(settings)
-        self.pools = Pools()
+        self.catalog = Catalog(scheduler)
         self.workers: dict[str, Worker] = {}
-        self.routes: dict[Target, Route] = {}
         self._sources: dict[str, list[WorkerSettings]] = {}
         self._unready: dict[str, Collection[str]] = {}
         self._excluded: set[str] = set()
@@ -86,16 +87,24 @@ class Fleet:
             worker.health.request_failed(cause, time.monotonic())
         self._settle(worker, before)
 
+    def lacking(self, path: str) -> frozenset[Target]:
+        """The workers that have been found not to serve an API."""
+        return frozenset(
+            target
+            for worker in self.workers.values()
+            if worker.engine and path in worker.engine.capabilities.missing_paths
+            for target in worker.targets
+        )
+
     def matching(self, worker: Worker) -> str:
         """What its prefixes are made of."""
-        models = worker.engine.facts.models if worker.engine else []
-        return "tokens" if self.readers.get(models[0] if models else None).tokenizer else "text"
+        return "tokens" if self.readers.get(next(iter(worker.models), None)).tokenizer else "text"
 
     def why_unfollowed(self, worker: Worker) -> str | None:
         """Why its cache events cannot keep the tree exact, or None if they can."""
         if not (worker.engine and worker.event_sources):
             return "it publishes none"
-        ours, theirs = self._settings.tree.block_size, worker.engine.facts.block_size
+        ours, theirs = self._settings.tree.block_size, worker.engine.capabilities.block_size
         if theirs and theirs % ours:
             return f"its block size, {theirs}, is not a multiple of tree.block_size, {ours}"
         if self.matching(worker) == "text":
@@ -155,52 +164,47 @@ class Fleet:
             worker.health.probe_failed(str(error) or "its health check timed out")
         else:
             if engine is not worker.engine:
-                await self.readers.prepare(engine.facts.models)
+                await self.readers.prepare(engine.capabilities.models)
             self._adopt(worker, engine)
             before, was_unwell = worker.problem, worker.health.problem
             worker.health.probe_passed(time.monotonic())
             recovered = was_unwell and not (worker.health.problem or worker.draining)
-            if recovered and type(engine) is not Engine:
-                self._spawn(self._try_out(worker, engine))
+            if recovered and type(engine) is not Adapter:
+                self._spawn(self._warm_up(worker, engine))
         self._settle(worker, before)
 
-    def _adopt(self, worker: Worker, engine: Engine) -> None:
-        facts, tree = engine.facts, self._settings.tree
-        changed = engine is not worker.engine or len(facts.ranks) != len(worker.targets)
+    def _adopt(self, worker: Worker, engine: Adapter) -> None:
+        told, default = engine.capabilities, self._settings.tree.default_cache_tokens
+        changed = engine is not worker.engine or len(told.ranks) != len(worker.targets)
         worker.engine = engine
         if changed:
-            self._set_ranks(worker, len(facts.ranks))
+            self._set_ranks(worker, len(told.ranks))
             self._regroup()
-        tokens = worker.settings.cache_tokens or facts.cache_tokens or tree.default_cache_tokens
-        lower = facts.lower_tokens // tree.block_size
-        described = (tokens // tree.block_size + lower, facts.generation)
-        for target, gauges in zip(worker.targets, facts.ranks, strict=True):
-            target.block_size, target.shelf.lower = facts.block_size, lower
-            if described != (target.shelf.capacity, target.shelf.generation):
-                self._scheduler.tree.describe(target.shelf, *described)
-            self._scheduler.observe(target, gauges)
+        tokens = worker.settings.cache_tokens or told.cache_tokens or default
+        for target, gauges in zip(worker.targets, told.ranks, strict=True):
+            self.scheduler.describe(
+                target, told.block_size, tokens, told.lower_tokens, told.generation
+            )
+            self.scheduler.observe(target, gauges)
 
     def _set_ranks(self, worker: Worker, ranks: int) -> None:
         if ranks == len(worker.targets):
             return
         for target in worker.targets:
-            del self.routes[target]
-            self._scheduler.remove_target(target)
-        worker.targets = []
-        for rank in range(ranks):
-            route = Route(worker, rank if ranks > 1 else None)
-            target = self._scheduler.add_target(
-                f"{worker.name}#{rank}" if ranks > 1 else worker.name
-            )
-            worker.targets.append(target)
-            self.routes[target] = route
+            self.scheduler.remove_target(target)
+        worker.targets = [
+            self.scheduler.add_target(worker.name, rank if ranks > 1 else None)
+            for rank in range(ranks)
+        ]
 
-    async def _try_out(self, worker: Worker, engine: Engine) -> None:
+    async def _warm_up(self, worker: Worker, engine: Adapter) -> None:
         if any(not source.replay_endpoint for source in worker.event_sources):
             await asyncio.sleep(TIME_TO_SUBSCRIBE)
         try:
             async with asyncio.timeout(self._settings.timeouts.idle):
-                worker.findings = await try_out(engine, self.readers.get(engine.facts.models[0]))
+                worker.findings = await warm_up(
+                    engine, self.readers.get(engine.capabilities.models[0])
+                )
         except PROBE_ERRORS:
             return  # Real requests will show whether it is broken.
         for note in worker.notes:
@@ -220,5 +224,4 @@ class Fleet:
         self._regroup()
 
     def _regroup(self) -> None:
-        self.pools.regroup(self.workers.values())
-        self._scheduler.fleet_changed()
+        self.catalog.regroup(self.workers.values())

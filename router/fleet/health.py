@@ -1,6 +1,6 @@
 """Whether a worker should get requests, judged by its probes and by the requests it fails."""
 
-from router.fleet.settings import HealthSettings
+from router.settings.workers import HealthSettings
 
 UNPROBED = "not probed yet"
 LONGEST_COOLDOWN = 16
@@ -8,6 +8,8 @@ LONGEST_COOLDOWN = 16
 
 
 class Health:
+    """One worker's health. `problem` is None while it should get requests."""
+
     def __init__(self, settings: HealthSettings) -> None:
         self._settings = settings
         self.problem: str | None = UNPROBED

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import aiohttp
 import msgspec
 
-from router.fleet.engines.base import Engine, Link, Unwell
-from router.fleet.engines.prefixgate import Prefixgate
+from router.fleet.engines.base import Adapter, Link, Unwell
+from router.fleet.engines.prefixgate import PrefixgateAdapter
 from router.fleet.fleet import PROBE_ERRORS, Fleet
-from router.fleet.trial import CHAT
+from router.fleet.warmup import CHAT
 from router.index.tree import PrefixTree
 from router.protocol.request import Fields
-from router.scheduling.ledger import Target
-from router.settings import PinSettings, Settings
+from router.scheduling.target import Target
+from router.settings.gateway import PinSettings, Settings
 from router.tenants.isolation import tenant_salt
 from router.tokenizer.blocks import HASH_BYTES, count_blocks
 
@@ -42,7 +42,9 @@ class _Placed(NamedTuple):
     hashes: bytes
 
 
-class Pins:
+class Pinner:
+    """Pins each prompt on our own workers, and warms other engines with it."""
+
     def __init__(
         self, settings: Settings, fleet: Fleet, tree: PrefixTree, session: aiohttp.ClientSession
     ) -> None:
@@ -62,7 +64,7 @@ class Pins:
         """Each cache has a task of its own, so a slow worker holds up no other."""
         async with asyncio.TaskGroup() as group:
             while True:
-                for target in self._fleet.routes.keys() - self._placed.keys():
+                for target in self._fleet.scheduler.targets.values() - self._placed.keys():
                     self._placed[target] = {}
                     group.create_task(self._keep(target))
                 await asyncio.sleep(self._settings.health.interval)
@@ -72,19 +74,19 @@ class Pins:
         secret = self._settings.secret_bytes
         return {tenant_salt(secret, t.cache_group or t.name, "") for t in tenants} or {""}
 
-    def _pins_for(self, engine: Engine) -> Iterator[_Pin]:
+    def _pins_for(self, engine: Adapter) -> Iterator[_Pin]:
         for name, salt, chat in self._wanted:
-            models = engine.facts.models
+            models = engine.capabilities.models
             served = [m for m in models if (m.name == name if name else not m.card.get("parent"))]
             if served:
                 yield _Pin(served[0].name, salt, chat)
 
     async def _keep(self, target: Target) -> None:
         placed = self._placed[target]
-        while route := self._fleet.routes.get(target):
-            worker = route.worker
+        while self._is_present(target):
+            worker = self._fleet.workers[target.worker]
             if worker.engine and not worker.problem:
-                link = Link(self._session, worker.settings.url, route.headers)
+                link = Link(self._session, worker.settings.url, worker.headers_for(target))
                 await self._reconcile(target, worker.engine, link)
             else:  # It may come back with an empty cache, and not say so.
                 for pin in [pin for pin, place in placed.items() if place.id is None]:
@@ -93,7 +95,7 @@ class Pins:
         del self._placed[target]
         self._retry_at = {key: at for key, at in self._retry_at.items() if key[0] is not target}
 
-    async def _reconcile(self, target: Target, engine: Engine, link: Link) -> None:
+    async def _reconcile(self, target: Target, engine: Adapter, link: Link) -> None:
         placed, wanted = self._placed[target], list(self._pins_for(engine))
         # Dropped ones go first, to make room under the worker's quota.
         for pin in [*(placed.keys() - wanted), *wanted]:
@@ -103,7 +105,10 @@ class Pins:
                 async with asyncio.timeout(self._settings.timeouts.first_byte):
                     if pin not in wanted:
                         await _unpin(pin, placed, link)
-                    elif pin not in placed or placed[pin].generation != engine.facts.generation:
+                    elif (
+                        pin not in placed
+                        or placed[pin].generation != engine.capabilities.generation
+                    ):
                         placed[pin] = await self._place(pin, engine, link)
                         self._record(target, placed[pin].hashes)
                     elif placed[pin].id:  # The tree evicts and expires what the worker will not.
@@ -114,25 +119,28 @@ class Pins:
                     log.warning("Worker %s: a pin is not as configured: %s", target.name, cause)
                 self._retry_at[target, pin] = time.monotonic() + RETRY_SECONDS
 
-    async def _place(self, pin: _Pin, engine: Engine, link: Link) -> _Placed:
-        generation = engine.facts.generation
-        model = next(model for model in engine.facts.models if model.name == pin.model)
+    async def _place(self, pin: _Pin, engine: Adapter, link: Link) -> _Placed:
+        generation = engine.capabilities.generation
+        model = next(model for model in engine.capabilities.models if model.name == pin.model)
         chat: Fields = msgspec.json.decode(pin.chat) | {"model": pin.model}
         if pin.salt and engine.salts:
             chat["cache_salt"] = pin.salt
         asked = chat | {"messages": [*chat["messages"], QUESTION], "max_tokens": 1}
         reader = self._fleet.readers.get(model)
         prompt = await reader.read(asked, True, (model.cache_name, pin.salt))
-        if not isinstance(engine, Prefixgate):
+        if not isinstance(engine, PrefixgateAdapter):
             await _post(link, CHAT, asked)
             return _Placed(None, generation, prompt.hashes)
         pinned = await _post(link, "/pins", chat)
         blocks = pinned["tokens"] // self._settings.tree.block_size
         return _Placed(pinned["id"], generation, prompt.hashes[: blocks * HASH_BYTES])
 
+    def _is_present(self, target: Target) -> bool:
+        return self._fleet.scheduler.targets.get(target.name) is target
+
     def _record(self, target: Target, hashes: bytes) -> None:
         known = self._tree.match(hashes).get(target.shelf, 0)
-        if target in self._fleet.routes and known < count_blocks(hashes):
+        if self._is_present(target) and known < count_blocks(hashes):
             self._tree.confirm(target.shelf, hashes, time.monotonic())
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from router.fleet.engines.base import Model
-from router.settings import Settings
+from router.settings.gateway import Settings
 from router.tokenizer.blocks import BlockHasher
 from router.tokenizer.dialect import SGLANG, VLLM, Dialect
 from router.tokenizer.model import ModelTokenizer
@@ -12,11 +12,13 @@ from router.tokenizer.reader import PromptReader
 
 log = logging.getLogger(__name__)
 
-LOAD_PATIENCE = 30.0
+LOAD_TIMEOUT = 30.0
 """How long a download may keep a worker out of service. Text hashes cover the rest of it."""
 
 
 class Readers:
+    """The prompt reader for each model."""
+
     def __init__(self, settings: Settings) -> None:
         self.hasher = BlockHasher(settings.tree.block_size, settings.secret_bytes)
         self._override = settings.tokenizer
@@ -37,7 +39,7 @@ class Readers:
         for source in sources - self._loading.keys():
             self._loading[source] = asyncio.create_task(self._load(source))
         if loading := [self._loading[source] for source in sources]:
-            await asyncio.wait(loading, timeout=LOAD_PATIENCE)
+            await asyncio.wait(loading, timeout=LOAD_TIMEOUT)
 
     def _source(self, model: Model | None) -> str | None:
         return self._override or (model.tokenizer if model else None)

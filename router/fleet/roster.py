@@ -1,6 +1,6 @@
-"""Which workers belong to the fleet: those that a source lists, as the admin's orders amend it.
+"""Which workers belong to the fleet: those that a source lists, and the admin's overrides.
 
-Gateways pass the orders round, and the latest for each name wins.
+Gateways pass the overrides round, and the latest for each name wins.
 """
 
 import time
@@ -9,15 +9,15 @@ from collections.abc import Callable, Collection
 import msgspec
 
 from router.fleet.fleet import Fleet
-from router.fleet.settings import Traits, WorkerSettings
 from router.protocol.errors import ApiError
+from router.settings.workers import Traits, WorkerSettings
 
 SPREAD = 30.0
-"""Seconds for which even a spent order is kept, so that every gateway hears of it."""
+"""Seconds for which even a spent override is kept, so that every gateway hears of it."""
 
 
-class Order(msgspec.Struct, array_like=True):
-    """With neither `url` nor `drain`, it hands the worker back to its source."""
+class Override(msgspec.Struct, array_like=True):
+    """The admin's word on one worker. With no `url` or `drain`, it hands it back to its source."""
 
     given_at: float
     url: str | None = None
@@ -27,18 +27,20 @@ class Order(msgspec.Struct, array_like=True):
 
 
 class Roster:
+    """Tells the fleet who its members are, from the sources and the overrides."""
+
     def __init__(self, fleet: Fleet, clock: Callable[[], float] = time.time) -> None:
         self._fleet, self._clock = fleet, clock
         self._sources: dict[str, dict[str, WorkerSettings]] = {}
-        self.orders: dict[str, Order] = {}
+        self.overrides: dict[str, Override] = {}
 
     @property
     def added(self) -> dict[str, str]:
-        return {name: order.url for name, order in self.orders.items() if order.url}
+        return {name: override.url for name, override in self.overrides.items() if override.url}
 
     @property
     def drained(self) -> set[str]:
-        return {name for name, order in self.orders.items() if order.drain}
+        return {name for name, override in self.overrides.items() if override.drain}
 
     def set_source(
         self, source: str, entries: list[WorkerSettings], unready: Collection[str] = ()
@@ -55,38 +57,46 @@ class Roster:
         if listed and (entry.labels or entry.hourly_cost is not None):
             raise ApiError(409, f"A source lists {name!r}: set its labels and cost there.")
         url = None if listed else entry.url
-        order = Order(self._stamp(name), url, labels=entry.labels, hourly_cost=entry.hourly_cost)
-        self.merge({name: order})
+        override = Override(
+            self._stamp(name), url, labels=entry.labels, hourly_cost=entry.hourly_cost
+        )
+        self.merge({name: override})
 
     def drain(self, name: str) -> None:
-        if name not in self._fleet.workers and name not in self.orders:
+        if name not in self._fleet.workers and name not in self.overrides:
             raise ApiError(404, f"There is no worker named {name[:200]!r}.")
-        self.merge({name: Order(self._stamp(name), drain=True)})
+        self.merge({name: Override(self._stamp(name), drain=True)})
 
-    def merge(self, orders: dict[str, Order]) -> None:
-        if newer := {name: order for name, order in orders.items() if self._is_news(name, order)}:
-            self.orders |= newer
+    def merge(self, overrides: dict[str, Override]) -> None:
+        if newer := {
+            name: override for name, override in overrides.items() if self._is_news(name, override)
+        }:
+            self.overrides |= newer
             self._apply()
 
     def forget_spent(self) -> None:
-        """Or orders would pile up, and a new pod at a drained pod's address would stay out."""
-        kept = {name: order for name, order in self.orders.items() if self._matters(name, order)}
-        if len(kept) < len(self.orders):
-            self.orders = kept
+        """Or overrides would pile up, and a new pod at a drained pod's address would stay out."""
+        kept = {
+            name: override
+            for name, override in self.overrides.items()
+            if self._matters(name, override)
+        }
+        if len(kept) < len(self.overrides):
+            self.overrides = kept
             self._apply()
 
     def _stamp(self, name: str) -> float:
-        # The earlier order may come from a gateway whose clock is ahead.
-        earlier = self.orders[name].given_at if name in self.orders else 0
+        # The earlier override may come from a gateway whose clock is ahead.
+        earlier = self.overrides[name].given_at if name in self.overrides else 0
         return max(self._clock(), earlier + 1e-3)
 
-    def _is_news(self, name: str, order: Order) -> bool:
-        known = self.orders.get(name)
-        return order.given_at > known.given_at if known else self._matters(name, order)
+    def _is_news(self, name: str, override: Override) -> bool:
+        known = self.overrides.get(name)
+        return override.given_at > known.given_at if known else self._matters(name, override)
 
-    def _matters(self, name: str, order: Order) -> bool:
-        in_force = order.url or (order.drain and self._listed(name))
-        return bool(in_force) or self._clock() < order.given_at + SPREAD
+    def _matters(self, name: str, override: Override) -> bool:
+        in_force = override.url or (override.drain and self._listed(name))
+        return bool(in_force) or self._clock() < override.given_at + SPREAD
 
     def _listed(self, name: str) -> WorkerSettings | None:
         return next((listed[name] for listed in self._sources.values() if name in listed), None)
@@ -94,8 +104,8 @@ class Roster:
     def _apply(self) -> None:
         self._fleet.exclude(self.drained)
         added = [
-            Traits(labels=order.labels, hourly_cost=order.hourly_cost).at(order.url, name)
-            for name, order in self.orders.items()
-            if order.url
+            Traits(labels=override.labels, hourly_cost=override.hourly_cost).at(override.url, name)
+            for name, override in self.overrides.items()
+            if override.url
         ]
         self._fleet.set_source("admin", added)

@@ -1,23 +1,23 @@
 """One worker: its address, what is known of it, and the caches that it offers."""
 
 import asyncio
-from dataclasses import dataclass
 
 from yarl import URL
 
-from router.accounting.savings import PrefillSpeed
-from router.fleet.engines.base import Engine, EventSource, sources_by_rank
+from router.fleet.engines.base import Adapter, EventSource, Model, sources_by_rank
 from router.fleet.health import UNPROBED, Health
-from router.fleet.settings import WorkerSettings
-from router.fleet.trial import Findings
-from router.scheduling.ledger import Target
+from router.fleet.warmup import Findings
+from router.scheduling.target import Target
+from router.settings.workers import WorkerSettings
 
 
 class Worker:
+    """One engine's server, as the gateway knows it. Its `targets` are what scheduling sees."""
+
     def __init__(self, settings: WorkerSettings, health: Health) -> None:
         self.settings = settings
         self.health = health
-        self.engine: Engine | None = None
+        self.engine: Adapter | None = None
         self.targets: list[Target] = []
         """One for each data-parallel rank."""
         self.draining = False
@@ -25,7 +25,6 @@ class Worker:
         """Its source, such as Kubernetes, says that it should get no requests for now."""
         self.probe_wanted = asyncio.Event()
         self.findings = Findings()
-        self.prefill_speed = PrefillSpeed()
         self._urls: dict[str, URL] = {}
 
     @property
@@ -38,6 +37,10 @@ class Worker:
         return {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
 
     @property
+    def models(self) -> list[Model]:
+        return self.engine.capabilities.models if self.engine else []
+
+    @property
     def problem(self) -> str | None:
         """Why it gets no new requests."""
         if self.draining:
@@ -46,14 +49,14 @@ class Worker:
 
     @property
     def event_sources(self) -> list[EventSource]:
-        """By rank. Older engines cannot tell theirs, so the settings may."""
+        """By rank. The settings win, as not every engine can tell its own."""
         if not (port := self.settings.events_port):
-            return self.engine.facts.events if self.engine else []
+            return self.engine.capabilities.events if self.engine else []
         return sources_by_rank(port, self.settings.replay_port, len(self.targets))
 
     @property
     def lacks(self) -> list[str]:
-        lacks = self.engine.facts.lacks if self.engine else []
+        lacks = self.engine.capabilities.lacks if self.engine else []
         if not (sources := self.event_sources):
             return lacks
         replay = [] if sources[0].replay_endpoint else ["replay_endpoint in --kv-events-config"]
@@ -73,20 +76,16 @@ class Worker:
             self.probe_wanted.set()
         self.settings, self.unready = settings, unready
 
+    def headers_for(self, target: Target) -> dict[str, str]:
+        pinned = {} if target.rank is None else {"X-Data-Parallel-Rank": str(target.rank)}
+        return self.headers | pinned
+
+    def lacks_route(self, path: str) -> None:
+        """Called when a request finds that it does not serve an API."""
+        if self.engine:
+            self.engine.capabilities.missing_paths.add(path)
+
     def url(self, path: str) -> URL:
         if path not in self._urls:
             self._urls[path] = URL(self.settings.url + path)
         return self._urls[path]
-
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    """The way to one target."""
-
-    worker: Worker
-    rank: int | None
-
-    @property
-    def headers(self) -> dict[str, str]:
-        pinned = {} if self.rank is None else {"X-Data-Parallel-Rank": str(self.rank)}
-        return self.worker.headers | pinned

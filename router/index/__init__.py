@@ -1,1 +1,1 @@
-"""Which worker holds which prefix."""
+"""Which worker holds which prefix, and in which tier. No I/O."""

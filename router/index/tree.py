@@ -1,22 +1,24 @@
 """The radix tree of which worker holds which prefix.
 
 It forgets as an engine does. A worker's holdings are bounded by its cache size, output tokens
-included. The prefix released longest ago goes first, tail first, and blocks in use stay.
+included. Eviction is LRU by the time of release, tail first, and blocks in use stay.
 Sizes and depths are counted in blocks.
 """
 
 from __future__ import annotations
 
-from router.index.holdings import Claim, Hold, Node, Shelf, Use, Watcher
+from router.index.entries import Entry, Node, PrefixLock, Shelf, Use
+from router.protocol.events import Tier
 from router.tokenizer.blocks import HASH_BYTES, cut_blocks
 
 
 class PrefixTree:
+    """One gateway's view of every worker's KV cache, by chained block hashes."""
+
     def __init__(self, default_capacity: int) -> None:
         self.root = Node()
         self.shelves: dict[str, Shelf] = {}
         self.default_capacity = default_capacity
-        self.watcher: Watcher | None = None
         self.changed: dict[bytes, Node | None] | None = None
         """While a dict: the nodes to save, by name, with None for those that are gone."""
 
@@ -46,34 +48,33 @@ class PrefixTree:
         used: dict[Shelf, int] = {}
         for upper in node.lineage():
             end = min(upper.end, depth)
-            used = {shelf: end for shelf, hold in upper.holders.items() if hold.claims} | used
-        sharers = max([hold.claims for hold in node.holders.values()], default=0)
+            used = {shelf: end for shelf, entry in upper.holders.items() if entry.locks} | used
+        sharers = max([entry.locks for entry in node.holders.values()], default=0)
         return Use(used, sharers, len(node.children) if depth == node.end else 0)
 
-    def idle(self, shelf: Shelf, hashes: bytes) -> list[tuple[int, int, float]]:
-        """What `Claim.idle` would be."""
+    def below_device(self, shelf: Shelf, hashes: bytes) -> int:
+        """How many blocks of its hit a worker would have to load from host memory or disk."""
         node, depth = self.root.follow(hashes)
-        holds = ((upper, upper.holders.get(shelf)) for upper in node.lineage())
-        return [(n.start, min(n.end, depth), h.used) for n, h in holds if h and not h.claims]
+        entries = ((upper, upper.holders.get(shelf)) for upper in node.lineage())
+        return sum(min(n.end, depth) - n.start for n, e in entries if e and e.tier and not e.locks)
 
-    def claim(self, shelf: Shelf, hashes: bytes, now: float) -> Claim:
+    def lock(self, shelf: Shelf, hashes: bytes, now: float) -> PrefixLock:
         """Record that a worker is about to run a prompt."""
-        claim = self._claim(shelf, hashes, now)
+        lock = self._lock(shelf, hashes, now)
         self.trim(shelf)
-        if self.watcher:
-            self.watcher.claimed(claim, now)
-        return claim
+        return lock
 
-    def release(self, claim: Claim, output: int | None, now: float) -> None:
-        """End a claim. With `output` None the prompt never ran, so what it added is dropped."""
-        self._release(claim, output, now)
-        self.trim(claim.shelf)
-        if self.watcher:
-            self.watcher.released(claim, now)
+    def unlock(self, lock: PrefixLock, output: int | None, now: float) -> None:
+        """Record its end. With `output` None the prompt never ran, so what it added is dropped."""
+        if output is not None and lock.shelf.tiered and not lock.shelf.exact:
+            for node in lock.node.lineage():
+                node.holders[lock.shelf].tier = Tier.DEVICE
+        self._unlock(lock, output, now)
+        self.trim(lock.shelf)
 
     def store(self, shelf: Shelf, hashes: bytes, output: int, used: float) -> None:
         """Record a prefix that a worker holds and is not using. `trim` afterwards."""
-        self._release(self._claim(shelf, hashes, used), output, used)
+        self._unlock(self._lock(shelf, hashes, used), output, used)
 
     def expire(self, shelf: Shelf, before: float) -> None:
         """Forget what a worker has not used since `before`."""
@@ -84,12 +85,47 @@ class PrefixTree:
         self.expire(shelf, before)
 
     def trim(self, shelf: Shelf) -> None:
-        if (excess := shelf.size - shelf.capacity - shelf.spare) > 0:
+        if (excess := shelf.size - shelf.capacity - shelf.headroom) > 0:
             self._evict(shelf, excess)
 
-    def set_spare(self, shelf: Shelf, spare: int) -> None:
-        shelf.spare = spare
+    def set_view(self, shelf: Shelf, exact: bool, headroom: int = 0) -> None:
+        """Say whether cache events tell all that a worker stores and evicts."""
+        shelf.exact, shelf.headroom = exact, headroom
         self.trim(shelf)
+
+    def set_tier(self, shelf: Shelf, hashes: bytes, start: int, tier: Tier) -> None:
+        """The worker says that the fastest copy of these blocks, from `start` on, is in `tier`."""
+        node, depth = self.root.follow(hashes)
+        if depth <= start:
+            return
+        shelf.tiered = True
+        last = node = self._split(node, depth) if depth < node.end else node
+        while node.end > start:
+            if node.start < start:
+                self._split(node, start)
+            if entry := node.holders.get(shelf):
+                entry.tier = tier
+                self._note(node)
+            node = node.parent
+        # Engines move a prefix down a few blocks at a time, which would leave a node for each.
+        self._compress(next(iter(last.children.values()), last))
+
+    def imitate_tiers(self, shelf: Shelf) -> None:
+        """Without events: the device holds what was used last, and the rest has moved down."""
+        room, seen = shelf.device - shelf.claimed, set()
+        for leaf in reversed(shelf.lru):
+            if leaf.holders[shelf].tier:
+                return  # So has everything older.
+            own = []
+            for node in leaf.lineage():
+                if node in seen or node.holders[shelf].locks:
+                    break
+                own.append(node)
+            seen.update(own)
+            if (room := room - sum(node.end - node.start for node in own)) < 0:
+                shelf.tiered = True
+                for node in own:
+                    node.holders[shelf].tier = Tier.HOST
 
     def confirm(self, shelf: Shelf, hashes: bytes, now: float) -> None:
         """The worker says that it has stored a prefix."""
@@ -105,66 +141,70 @@ class PrefixTree:
         for upper in held:
             held += [child for child in upper.children.values() if shelf in child.holders]
         for lower in reversed(held[1:]):
-            if not lower.holders[shelf].claims:  # Else a request on its way computes it again.
+            if not lower.holders[shelf].locks:  # Else a request on its way computes it again.
                 self._drop(shelf, lower)
         # Other blocks of the worker's can begin as this one does, and they keep that part.
         start = depth - width
-        while node.end > start and not (node.holders[shelf].claims or node.holders[shelf].below):
+        while node.end > start and not (
+            node.holders[shelf].locks or node.holders[shelf].held_children
+        ):
             if node.start < start:
                 self._split(node, start)
             node = self._drop(shelf, node)
         self._next_to_go(shelf, node)
 
-    def _claim(self, shelf: Shelf, hashes: bytes, now: float) -> Claim:
-        claim = Claim(shelf, hashes, self._grow(cut_blocks(hashes, 0, shelf.capacity)))
+    def _lock(self, shelf: Shelf, hashes: bytes, now: float) -> PrefixLock:
+        lock = PrefixLock(shelf, hashes, self._grow(cut_blocks(hashes, 0, shelf.capacity)))
         child_is_new = False
-        for node in claim.node.lineage():
-            hold = node.holders.get(shelf)
-            is_new = hold is None
-            if hold is None:
-                hold = node.holders[shelf] = Hold(now)
+        for node in lock.node.lineage():
+            entry = node.holders.get(shelf)
+            is_new = entry is None
+            if entry is None:
+                entry = node.holders[shelf] = Entry(now)
                 shelf.size += node.end - node.start
                 self._note(node)
             else:
-                claim.known = claim.known or node.end
-                if not hold.claims:
-                    claim.idle.append((node.start, node.end, hold.used))
-            if hold.output and node is not claim.node:
+                lock.known = lock.known or node.end
+                if not entry.locks:
+                    lock.idle.append((node.start, node.end, entry.used))
+                    lock.loaded += node.end - node.start if entry.tier else 0
+            if entry.output and node is not lock.node:
                 # The prompt goes on from an earlier one: that one's answer is now part of it.
-                shelf.size -= hold.output
-                hold.output = 0
-            if not hold.claims:
+                shelf.size -= entry.output
+                lock.answer += entry.output if node.end == lock.known else 0
+                entry.output = 0
+            if not entry.locks:
                 shelf.claimed += node.end - node.start
-            hold.claims += 1
-            hold.below += child_is_new
+            entry.locks += 1
+            entry.held_children += child_is_new
             child_is_new = is_new
-        return claim
+        return lock
 
-    def _release(self, claim: Claim, output: int | None, now: float) -> None:
-        shelf, node = claim.shelf, claim.node
+    def _unlock(self, lock: PrefixLock, output: int | None, now: float) -> None:
+        shelf, node = lock.shelf, lock.node
         for upper in node.lineage():
-            hold = upper.holders[shelf]
-            hold.claims -= 1
-            if not hold.claims:
+            entry = upper.holders[shelf]
+            entry.locks -= 1
+            if not entry.locks:
                 shelf.claimed -= upper.end - upper.start
             if output is not None:
-                hold.used = max(hold.used, now)
-                shelf.released.pop(upper, None)
+                entry.used = max(entry.used, now)
+                shelf.lru.pop(upper, None)
         if output is None:
-            node = self._retract(shelf, node, claim.known)
+            node = self._retract(shelf, node, lock.known)
         elif node.end:
             node.holders[shelf].output += output
             shelf.size += output
         if node.end:
-            shelf.released[node] = None
+            shelf.lru[node] = None
             self._note(node)
             self._compress(node)
 
     def _retract(self, shelf: Shelf, node: Node, depth: int) -> Node:
         """Drop a path back to `depth`, as far as no other request has come to rely on it."""
         while node.end > depth:
-            hold = node.holders[shelf]
-            if hold.claims or hold.below or node in shelf.released:
+            entry = node.holders[shelf]
+            if entry.locks or entry.held_children or node in shelf.lru:
                 break
             if node.start < depth:
                 self._split(node, depth)
@@ -181,34 +221,34 @@ class PrefixTree:
 
     def _evict(self, shelf: Shelf, blocks: int, before: float = float("inf")) -> None:
         goal = shelf.size - blocks
-        while shelf.size > goal and shelf.released:
-            node = next(iter(shelf.released))
-            hold = node.holders[shelf]
-            if hold.used > before and not (hold.claims or hold.below):
+        while shelf.size > goal and shelf.lru:
+            node = next(iter(shelf.lru))
+            entry = node.holders[shelf]
+            if entry.used > before and not (entry.locks or entry.held_children):
                 return
-            spent = min(hold.output, shelf.size - goal)
-            hold.output -= spent
+            spent = min(entry.output, shelf.size - goal)
+            entry.output -= spent
             shelf.size -= spent
             if shelf.size == goal:
                 return
-            if hold.claims or hold.below:
-                del shelf.released[node]  # Its release or its last child's eviction restores it.
+            if entry.locks or entry.held_children:
+                del shelf.lru[node]  # Its unlocking or its last child's eviction restores it.
                 continue
             if shelf.size - goal < node.end - node.start:
                 self._split(node, node.end - (shelf.size - goal))
             self._next_to_go(shelf, self._drop(shelf, node))
 
     def _next_to_go(self, shelf: Shelf, node: Node) -> None:
-        if node.end and not node.holders[shelf].below and node not in shelf.released:
-            shelf.released[node] = None
-            shelf.released.move_to_end(node, last=False)
+        if node.end and not node.holders[shelf].held_children and node not in shelf.lru:
+            shelf.lru[node] = None
+            shelf.lru.move_to_end(node, last=False)
 
     def _drop(self, shelf: Shelf, node: Node) -> Node:
         """Take one of a worker's leaves from it, and return the node above."""
         shelf.size -= node.end - node.start + node.holders.pop(shelf).output
-        shelf.released.pop(node, None)
+        shelf.lru.pop(node, None)
         if node.parent.end:
-            node.parent.holders[shelf].below -= 1
+            node.parent.holders[shelf].held_children -= 1
         if not node.holders:
             node.detach()
         self._note(node, gone=not node.holders)
@@ -227,7 +267,7 @@ class PrefixTree:
                 node = upper
                 continue
             for shelf in upper.holders:
-                shelf.released.pop(upper, None)
+                shelf.lru.pop(upper, None)
             node.absorb_parent()
             self._note(upper, gone=True)
             self._note(node)
@@ -239,6 +279,7 @@ class PrefixTree:
 
 def _held_alike(upper: Node, lower: Node) -> bool:
     return len(upper.holders) == len(lower.holders) and all(
-        hold.claims == lower.holders[shelf].claims and not hold.output
-        for shelf, hold in upper.holders.items()
+        (entry.locks, entry.tier, entry.output) == (below.locks, below.tier, 0)
+        for shelf, entry in upper.holders.items()
+        for below in [lower.holders[shelf]]
     )

@@ -4,7 +4,6 @@ from difflib import get_close_matches
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
-from router.policies.base import Hits, Policy
 from router.policies.consistent_hash import ConsistentHash
 from router.policies.dynamo import Dynamo, DynamoQueue, DynamoTuned
 from router.policies.least_load import LeastLoad
@@ -14,6 +13,7 @@ from router.policies.power_of_two import PowerOfTwo
 from router.policies.prefix import PrefixPolicy
 from router.policies.round_robin import RoundRobin
 from router.policies.sglang import Sglang, SglangAsShipped
+from router.scheduling.policy import Hits, Policy
 
 __all__ = ["BASELINES", "POLICIES", "Hits", "Policy", "find_policy"]
 

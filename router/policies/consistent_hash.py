@@ -2,9 +2,9 @@
 
 from xxhash import xxh3_64_intdigest
 
-from router.policies.base import Hits, Policy
 from router.scheduling.job import Job
-from router.scheduling.ledger import Target
+from router.scheduling.policy import Hits, Policy
+from router.scheduling.target import Target
 from router.tokenizer.blocks import count_blocks, hash_at
 
 HEAD_TOKENS = 256

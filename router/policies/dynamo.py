@@ -1,8 +1,8 @@
 """NVIDIA Dynamo's KV router: prefill work plus the cache that running requests would hold."""
 
-from router.policies.base import Hits, Policy
 from router.scheduling.job import Job
-from router.scheduling.ledger import Target
+from router.scheduling.policy import Hits, Policy
+from router.scheduling.target import Target
 
 DEFAULT_BLOCK = 16
 BUSY_TOKENS = 8192

@@ -1,8 +1,8 @@
 """The worker with the fewest requests in flight."""
 
-from router.policies.base import Hits, Policy
 from router.scheduling.job import Job
-from router.scheduling.ledger import Target
+from router.scheduling.policy import Hits, Policy
+from router.scheduling.target import Target
 
 
 class LeastLoad(Policy):

@@ -1,12 +1,12 @@
 """llm-d's endpoint picker, in its two usual profiles."""
 
-from router.policies.base import Hits, Policy
 from router.scheduling.job import Job
-from router.scheduling.ledger import Target
+from router.scheduling.policy import Hits, Policy
+from router.scheduling.target import Target
 
 STICKY_SHARE = 0.8
 PREFILL_RATE = 15_928
-PATIENCE_SECONDS = 18
+MOST_SECONDS_BEHIND = 18
 
 
 class LlmdScores(Policy):
@@ -32,7 +32,7 @@ class LlmdSticky(Policy):
         whole_blocks = tokens - tokens % self.context.block_size
         sticky = [target for target in hits if hits[target] >= STICKY_SHARE * whole_blocks]
         others = [target for target in hits if target not in sticky]
-        if not sticky or (others and _delay(sticky) - _delay(others) > PATIENCE_SECONDS):
+        if not sticky or (others and _delay(sticky) - _delay(others) > MOST_SECONDS_BEHIND):
             sticky = list(hits)
         return self.cheapest(sticky, lambda target: target.load.prefill + tokens - hits[target])
 

@@ -1,8 +1,8 @@
 """LMetric (arXiv 2603.15202): prefill tokens times batch size, with no parameters."""
 
-from router.policies.base import Hits, Policy
 from router.scheduling.job import Job
-from router.scheduling.ledger import Target
+from router.scheduling.policy import Hits, Policy
+from router.scheduling.target import Target
 
 
 class LMetric(Policy):

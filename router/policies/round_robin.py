@@ -1,8 +1,8 @@
 """Each worker in turn."""
 
-from router.policies.base import Hits, Policy
 from router.scheduling.job import Job
-from router.scheduling.ledger import Target
+from router.scheduling.policy import Hits, Policy
+from router.scheduling.target import Target
 
 
 class RoundRobin(Policy):

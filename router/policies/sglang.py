@@ -1,9 +1,9 @@
 """SGLang's cache-aware policy: the longest match, until the fleet is out of balance."""
 
 from router.index.tree import PrefixTree
-from router.policies.base import Context, Hits, Policy
 from router.scheduling.job import Job
-from router.scheduling.ledger import Target
+from router.scheduling.policy import Context, Hits, Policy
+from router.scheduling.target import Target
 
 MATCH_SHARE = 0.3
 IMBALANCE = 64

@@ -1,1 +1,1 @@
-"""The wire: request fields, SSE framing, usage and errors."""
+"""The wire, shared with the worker: request fields, SSE, usage, errors and cache events."""

@@ -1,11 +1,11 @@
 """The few ASGI steps that the inference endpoints need, without a framework's cost."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 
 from starlette.types import Receive, Scope, Send
 
-from router.protocol.errors import ApiError
+from router.protocol.errors import ApiError, ClientLeft
 
 Header = tuple[bytes, bytes]
 JSON: Header = (b"content-type", b"application/json")
@@ -14,10 +14,6 @@ EVENT_STREAM: list[Header] = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-
-class ClientLeft(Exception):
-    """The client closed its connection before the answer was complete."""
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
@@ -41,14 +37,12 @@ async def respond(send: Send, status: int, body: bytes, headers: Sequence[Header
     await send({"type": "http.response.body", "body": body})
 
 
-async def respond_error(
-    send: Send,
-    error: ApiError,
-    headers: Sequence[Header] = (),
-    render: Callable[[ApiError], bytes] = ApiError.body,
-) -> None:
-    retry = [(b"retry-after", b"%d" % error.retry_after)] if error.retry_after else []
-    await respond(send, error.status, render(error), [JSON, *retry, *headers])
+def error_headers(error: ApiError) -> list[Header]:
+    return [JSON, (b"retry-after", b"%d" % error.retry_after)] if error.retry_after else [JSON]
+
+
+async def respond_error(send: Send, error: ApiError) -> None:
+    await respond(send, error.status, error.body(), error_headers(error))
 
 
 async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
@@ -58,11 +52,11 @@ async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
     nothing after its last send.
     """
     try:
-        async with asyncio.timeout(None) as patience:
+        async with asyncio.timeout(None) as timeout:
 
             async def watch() -> None:
                 await receive()
-                patience.reschedule(0)
+                timeout.reschedule(0)
 
             watcher = asyncio.create_task(watch())
             try:
@@ -70,6 +64,6 @@ async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
             finally:
                 watcher.cancel()
     except TimeoutError:
-        if patience.expired():
+        if timeout.expired():
             raise ClientLeft from None
         raise

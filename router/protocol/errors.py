@@ -39,6 +39,10 @@ class ApiError(Exception):
         return msgspec.json.encode(self.payload())
 
 
+class ClientLeft(Exception):
+    """The client closed its connection, or stopped reading, before the answer was complete."""
+
+
 def unknown_model(name: str, served: list[str]) -> ApiError:
     message = f"The model {name[:200]!r} is not served here. Served: {', '.join(served)}."
     return ApiError(404, message, code="model_not_found", param="model")

@@ -4,7 +4,6 @@ A message is a topic, an 8-byte sequence number and a batch. A batch is a Messag
 time and the events.
 """
 
-import time
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
@@ -84,8 +83,8 @@ class _Kind(msgspec.Struct):
 _KINDS = {kind.__name__: kind for kind in (BlockStored, BlockRemoved, AllBlocksCleared)}
 
 
-def encode_batch(events: Sequence[CacheEvent]) -> bytes:
-    return msgspec.msgpack.encode([time.time(), events])
+def encode_batch(events: Sequence[CacheEvent], now: float) -> bytes:
+    return msgspec.msgpack.encode([now, events])
 
 
 def sent_at(batch: bytes) -> float:

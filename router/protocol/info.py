@@ -16,6 +16,11 @@ class CacheInfo(msgspec.Struct, kw_only=True):
     used_tokens: int = 0
     """Locked by running requests."""
 
+    @property
+    def lower_tokens(self) -> int:
+        """What the lower tiers add. Each keeps its copy of what moves up, so the largest counts."""
+        return max(max(self.host_tokens, self.disk_tokens) - self.cache_tokens, 0)
+
 
 class WorkerInfo(CacheInfo, kw_only=True):
     """The whole answer of `GET /info`."""

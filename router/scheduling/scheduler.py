@@ -1,149 +1,118 @@
-"""Holds requests until the policy places them, and keeps the books until they end."""
+"""What a gateway's pools share: the tree, and the workers' state."""
 
-from collections import OrderedDict
+from collections.abc import Callable
+from random import Random
 
-from router.policies.base import Context, Decision, Policy
-from router.protocol.errors import ApiError
-from router.scheduling.correction import correct_tree
-from router.scheduling.job import Counts, Job, Placement
-from router.scheduling.ledger import Gauges, Ledger, Target
+from router.index.entries import PrefixLock
+from router.index.tree import PrefixTree
+from router.scheduling.policy import Context, Policy
+from router.scheduling.pool import Pool
+from router.scheduling.settings import QueueSettings
+from router.scheduling.target import Gauges, Load, Target
 
 TICK = 0.025
-"""How often `tick` should be called while requests are held."""
-RETRY_AFTER = 5
+"""How often `tick` should be called while requests wait."""
 
 
-class Scheduler:
-    def __init__(self, policy: type[Policy], context: Context) -> None:
-        self.policy = policy(context)
-        self.tree, self.clock, self.block_size = context.tree, context.clock, context.block_size
-        self.ledger = Ledger()
-        self.held: OrderedDict[Job, None] = OrderedDict()
-        """Oldest first."""
-        self._held_bytes = 0
-        self._settings = context.settings
+class FleetScheduler:
+    """All of one gateway's scheduling state. Probes and replicas keep it up to date."""
 
-    def add_target(self, name: str) -> Target:
-        target = self.ledger.targets[name] = Target(name, self.tree.shelf(name))
+    def __init__(
+        self,
+        tree: PrefixTree,
+        block_size: int,
+        policy: type[Policy],
+        settings: QueueSettings,
+        clock: Callable[[], float],
+        random: Random,
+    ) -> None:
+        self.tree, self.block_size, self.clock = tree, block_size, clock
+        self._policy, self._settings, self._random = policy, settings, random
+        self.targets: dict[str, Target] = {}
+        self.pools: dict[str, Pool] = {}
+        self.queued_elsewhere: list[int] = []
+        """The length of each other gateway's queues."""
+        self._loads_elsewhere: list[dict[str, Load]] = []
+
+    @property
+    def queued(self) -> int:
+        return sum(len(pool.queue) for pool in self.pools.values())
+
+    def queued_everywhere(self) -> int:
+        return self.queued + sum(self.queued_elsewhere)
+
+    def pool(self, name: str) -> Pool:
+        if name not in self.pools:
+            context = Context(self.tree, self.block_size, self.clock, self._random, self._settings)
+            self.pools[name] = Pool(self._policy, context)
+        return self.pools[name]
+
+    def tick(self) -> None:
+        for pool in self.pools.values():
+            pool.tick()
+
+    def add_target(self, worker: str, rank: int | None = None) -> Target:
+        name = worker if rank is None else f"{worker}#{rank}"
+        target = self.targets[name] = Target(name, self.tree.shelf(name), worker, rank)
         return target
 
     def remove_target(self, target: Target) -> None:
-        del self.ledger.targets[target.name]
-        self.policy.forget(target)
+        del self.targets[target.name]
         self.tree.expire(target.shelf, self.clock())
+
+    def describe(
+        self,
+        target: Target,
+        block_size: int | None,
+        cache_tokens: int,
+        lower_tokens: int = 0,
+        generation: str = "",
+    ) -> None:
+        """Record the sizes of a worker's KV cache, as a probe found them."""
+        shelf = target.shelf
+        target.block_size, shelf.lower = block_size, lower_tokens // self.block_size
+        capacity = cache_tokens // self.block_size + shelf.lower
+        if (capacity, generation) != (shelf.capacity, shelf.generation):
+            self.tree.describe(shelf, capacity, generation)
+
+    def observe(self, target: Target, gauges: Gauges) -> None:
+        """Record a worker's load, as a probe found it."""
+        target.observe(gauges, self.block_size)
+        if target.shelf.lower and not target.shelf.exact:
+            self.tree.imitate_tiers(target.shelf)
 
     def forget_idle(self, seconds: float) -> None:
         for shelf in list(self.tree.shelves.values()):
             self.tree.expire(shelf, self.clock() - seconds)
-            if not shelf.size and shelf.name not in self.ledger.targets:
+            if not shelf.size and shelf.name not in self.targets:
                 del self.tree.shelves[shelf.name]
 
-    def observe(self, target: Target, gauges: Gauges) -> None:
-        target.gauges = gauges
-        self.policy.observed(target)
+    def own_loads(self) -> dict[str, Load]:
+        return {name: t.own_load for name, t in self.targets.items() if t.own_load.requests}
 
-    def submit(self, job: Job) -> None:
-        """Take a request. It is placed or refused at once, or else it is `held`."""
-        if not job.targets:
-            self._refuse(job, _no_worker())
+    def set_loads_elsewhere(self, gateways: list[dict[str, Load]]) -> None:
+        if gateways == self._loads_elsewhere:
             return
-        self.held[job], job.held = None, True
-        self._held_bytes += job.size
-        self.policy.arrive(job)
-        self._release()
-        while job.held and self._overfull():
-            full = _overloaded(429, "queue_full", "The gateway's queue is full.")
-            self._refuse(self.policy.shed(job), full)
+        self._loads_elsewhere = gateways
+        for name, target in self.targets.items():
+            target.load = Load()
+            for load in (target.own_load, *(loads[name] for loads in gateways if name in loads)):
+                target.load.add(load.requests, load.prefill, load.context)
 
-    def tick(self) -> None:
-        timeout = self._settings.timeout
-        while self.held and (job := next(iter(self.held))).arrived + timeout <= self.clock():
-            message = f"No worker had room for this request within {timeout:g} s."
-            self._refuse(job, _overloaded(503, "queue_timeout", message))
-        self._release()
+    def started_elsewhere(self, lock: PrefixLock) -> None:
+        """Another gateway has started a request. Only its whole blocks are known here."""
+        if found := self._find(lock):
+            pool, target = found
+            pool.prefix_locked(target, lock, lock.node.end * self.block_size + self.block_size // 2)
 
-    def fleet_changed(self) -> None:
-        for job in [job for job in self.held if not job.targets]:
-            self._refuse(job, _no_worker())
+    def ended_elsewhere(self, lock: PrefixLock) -> None:
+        if found := self._find(lock):
+            pool, target = found
+            pool.prefix_unlocked(target, lock)
 
-    def first_token(self, job: Job) -> None:
-        placement = job.placement
-        assert placement is not None
-        placement.first_token = self.clock()
-        placement.target.charge(0, -placement.prefill, 0)
-        placement.prefill = 0
-        self.policy.first_token(job, placement)
-        self._release()
-
-    def finish(self, job: Job, counts: Counts | None) -> None:
-        """End a request, however it went. `counts` is None if it did not run to its end.
-
-        Finishing twice is harmless, and a finished job may be submitted again.
-        """
-        self._withdraw(job)
-        placement, job.placement = job.placement, None
-        if placement is None:
-            return
-        now = self.clock()
-        placement.target.charge(-1, -placement.prefill, -job.prompt.tokens)
-        self.policy.ended(job, placement, counts)
-        if counts is not None:
-            correct_tree(self.tree, job, placement, counts, self.block_size, now)
-            output = (job.prompt.tokens % self.block_size + counts.output) // self.block_size
-            # Where there are cache events, they report the output's blocks themselves.
-            self.tree.release(placement.claim, 0 if placement.target.shelf.spare else output, now)
-        else:
-            self.tree.release(placement.claim, None if placement.first_token is None else 0, now)
-        self._release()
-
-    def _overfull(self) -> bool:
-        limits = self._settings
-        return len(self.held) > limits.max_requests or self._held_bytes > limits.max_bytes
-
-    def _release(self) -> None:
-        if self.held:
-            for decision in self.policy.release():
-                self._start(decision)
-
-    def _start(self, decision: Decision) -> None:
-        job, target, hits, reason, work = decision
-        self._unhold(job)
-        now, tokens = self.clock(), job.prompt.tokens
-        predicted = _reusable(hits[target], tokens, target)
-        claim = self.tree.claim(target.shelf, job.prompt.hashes, now)
-        best = _reusable(max(hits.values()), tokens, target)
-        job.placement = Placement(
-            target, claim, now, predicted, best, tokens - predicted, reason, work
-        )
-        target.charge(1, tokens - predicted, tokens)
-        self.policy.started(job, job.placement)
-        job.on_decided(job)
-
-    def _refuse(self, job: Job, error: ApiError) -> None:
-        self._withdraw(job)
-        job.refusal = error
-        job.on_decided(job)
-
-    def _withdraw(self, job: Job) -> None:
-        if job.held:
-            self._unhold(job)
-            self.policy.withdraw(job)
-
-    def _unhold(self, job: Job) -> None:
-        job.held = False
-        del self.held[job]
-        self._held_bytes -= job.size
-
-
-def _reusable(hit: int, tokens: int, target: Target) -> int:
-    """Engines reuse whole blocks of their own size, and always compute the last token."""
-    hit = max(min(hit, tokens - 1), 0)
-    return hit - hit % (target.block_size or 1)
-
-
-def _no_worker() -> ApiError:
-    return ApiError(503, "No worker is available.", code="no_worker", retry_after=1)
-
-
-def _overloaded(status: int, code: str, message: str) -> ApiError:
-    return ApiError(status, message, code=code, retry_after=RETRY_AFTER)
+    def _find(self, lock: PrefixLock) -> tuple[Pool, Target] | None:
+        if target := self.targets.get(lock.shelf.name):
+            for pool in self.pools.values():
+                if target in pool.targets:
+                    return pool, target
+        return None

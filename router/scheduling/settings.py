@@ -6,6 +6,8 @@ from router.sections import Section
 
 
 class QueueSettings(Section):
+    """The `queue` section of the settings. Each pool has these bounds to itself."""
+
     max_wait: float = Field(default=50.0, ge=0)
     ttft: float = Field(default=2.0, gt=0)
     tpot: float = Field(default=0.1, gt=0)

@@ -5,11 +5,13 @@ from hashlib import sha256
 
 from router.protocol.errors import ApiError
 from router.protocol.keys import wrong_key
-from router.settings import Settings, TenantSettings
+from router.settings.gateway import Settings, TenantSettings
 from router.tenants.tenant import Spending, Tenant
 
 
 class Directory:
+    """The tenants and the admin, by their keys."""
+
     def __init__(self, settings: Settings, clock: Callable[[], float]) -> None:
         self._clock = clock
         self.tenants: dict[str, Tenant] = {}
@@ -53,10 +55,9 @@ class Directory:
     def spending(self) -> dict[str, Spending]:
         return {name: t.spending for name, t in self.tenants.items() if t.spending.requests}
 
-    def hear(self, reports: dict[str, dict[str, Spending]]) -> dict[str, float]:
-        """Take in the other gateways' totals. Returns each tenant's work since the last time."""
+    def hear(self, reports: dict[str, dict[str, Spending]]) -> None:
+        """Take in the other gateways' totals."""
         heard, self._heard = self._heard, reports
-        work: dict[str, float] = {}
         for tenant in self.tenants.values():
             tenant.open_elsewhere = 0
         for gateway, report in reports.items():
@@ -69,8 +70,6 @@ class Directory:
                 tenant.open_elsewhere += now.open
                 requests, tokens = now.requests - then.requests, now.tokens - then.tokens
                 tenant.spent_elsewhere(requests, tokens, self._clock())
-                work[name] = work.get(name, 0) + now.work - then.work
-        return work
 
 
 def _digest(key: bytes) -> bytes:

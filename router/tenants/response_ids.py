@@ -9,7 +9,7 @@ from router.protocol.errors import ApiError
 
 @dataclass(frozen=True, slots=True)
 class ResponseIds:
-    """An id is the worker's own plus a signature, so replicas share nothing but the secret."""
+    """Signs and traces one tenant's ids. Replicas need share nothing but the secret."""
 
     secret: bytes
     tenant: str

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 import msgspec
 
 from router.protocol.errors import ApiError
-from router.settings import TenantSettings
+from router.settings.gateway import TenantSettings
 
 
 class Spending(msgspec.Struct, array_like=True):
-    """Through one gateway. All but `open` only grow, so a lost report loses nothing."""
+    """A tenant's use of one gateway. All but `open` only grow, so a lost report loses nothing."""
 
     open: int = 0
     requests: int = 0
     tokens: int = 0
-    work: float = 0.0
-    """Seconds of GPU time, by which waiting tenants take turns."""
 
 
 @dataclass(slots=True)
@@ -37,6 +35,8 @@ class Bucket:
 
 
 class Tenant:
+    """A set of API keys, with what it has spent of its limits."""
+
     def __init__(self, settings: TenantSettings, now: float) -> None:
         self.settings = settings
         self.name = settings.name
@@ -44,18 +44,24 @@ class Tenant:
         self.open_elsewhere = 0
         self._requests, self._tokens = Bucket(updated=now), Bucket(updated=now)
 
-    def admit(self, now: float) -> None:
-        """Count a new request, or refuse it. `leave` must follow."""
+    def refusal(self, now: float) -> ApiError | None:
+        """The error for a request that came now, if a limit stands in its way."""
         limits = self.settings
         if (most := limits.max_concurrency) and self.spending.open + self.open_elsewhere >= most:
-            raise _limited(f"{most} requests at once", 1)
+            return _limited(f"{most} requests at once", 1)
         if wait := self._requests.seconds_until_room(limits.requests_per_minute, now):
-            raise _limited(f"{limits.requests_per_minute} requests a minute", wait)
+            return _limited(f"{limits.requests_per_minute} requests a minute", wait)
         if wait := self._tokens.seconds_until_room(limits.tokens_per_minute, now):
-            raise _limited(f"{limits.tokens_per_minute} tokens a minute", wait)
+            return _limited(f"{limits.tokens_per_minute} tokens a minute", wait)
+        return None
+
+    def admit(self, now: float) -> None:
+        """Count a new request, or refuse it. `leave` must follow."""
+        if refusal := self.refusal(now):
+            raise refusal
         self.spending.open += 1
         self.spending.requests += 1
-        self._requests.add(1, limits.requests_per_minute, now)
+        self._requests.add(1, self.settings.requests_per_minute, now)
 
     def spend(self, tokens: int, now: float) -> None:
         self.spending.tokens += tokens

@@ -18,7 +18,7 @@ def pack_tokens(token_ids: Iterable[int]) -> bytes:
 
 
 class BlockHasher:
-    """Hashes with a key, so that without the secret nobody can test a guess or craft a clash."""
+    """Makes block hashes. They are keyed, so nobody else can test a guess or craft a clash."""
 
     def __init__(self, block_size: int, secret: bytes = b"") -> None:
         self.block_size = block_size

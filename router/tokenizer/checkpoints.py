@@ -45,7 +45,7 @@ class Checkpoint(NamedTuple):
         return _ENTRY_BYTES + len(self.carry) + len(self.output)
 
 
-class Limits(NamedTuple):
+class EncodingLimits(NamedTuple):
     """What keeps a huge prompt cheap, for a reader that can do without its exact tokens."""
 
     token_bytes: float = math.inf
@@ -90,9 +90,9 @@ class Encoding:
         data: bytes,
         fold: Fold,
         carry: bytes = b"",
-        limits: Limits | None = None,
+        limits: EncodingLimits | None = None,
     ) -> None:
-        self._limits = limits or Limits()
+        self._limits = limits or EncodingLimits()
         self._cache, self._encoder, self._data, self._fold = cache, encoder, data, fold
         # Every key starts with this, so not even a clash of the fast digest crosses namespaces.
         self._scope = blake2b(ascii((encoder.name, namespace)).encode(), digest_size=16).digest()

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Dialect(NamedTuple):
+    """One engine's habits in rendering a chat."""
+
     part_separator: str
     """Joins a message's text parts, for a template that wants one string."""
     rewrites_tools: bool

@@ -19,7 +19,7 @@ from router.tokenizer.words import WordTable
 
 
 class ModelTokenizer:
-    """Gives the ids that transformers gives. Threads may share one."""
+    """A model's tokenizer and chat templates, with transformers' ids. Threads may share one."""
 
     def __init__(self, hf: Any, cache_bytes: int = 64 << 20) -> None:
         from tokenizers import Tokenizer

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Prompt(NamedTuple):
+    """A prompt's length, and the chained hashes of its whole blocks."""
+
     tokens: int
     hashes: bytes
     exact: bool = True

@@ -9,7 +9,7 @@ from router.protocol.errors import ApiError
 from router.protocol.request import Fields
 from router.tokenizer.blocks import TOKEN_BYTES, BlockHasher, cut_blocks, pack_tokens
 from router.tokenizer.canonical import canonical_chat, canonical_value
-from router.tokenizer.checkpoints import CheckpointCache, Encoding, Limits
+from router.tokenizer.checkpoints import CheckpointCache, Encoding, EncodingLimits
 from router.tokenizer.dialect import VLLM, Dialect
 from router.tokenizer.encoders import Encoder, RawEncoder
 from router.tokenizer.model import ModelTokenizer, adds_special_tokens, utf8
@@ -32,6 +32,8 @@ class _Source(NamedTuple):
 
 
 class PromptReader:
+    """Renders, tokenizes and hashes one model's prompts. Without a tokenizer it hashes text."""
+
     def __init__(
         self,
         tokenizer: ModelTokenizer | None,
@@ -59,7 +61,7 @@ class PromptReader:
             data, encoder, exact = self._source(fields, chat)
         root = self._hasher.root(*namespace)
         is_raw = isinstance(encoder, RawEncoder)  # It is quick, and its count is only a guess.
-        limits = None if is_raw else Limits(most_tokens * TOKEN_BYTES, _LONGEST_PIECE)
+        limits = None if is_raw else EncodingLimits(most_tokens * TOKEN_BYTES, _LONGEST_PIECE)
         encoding = Encoding(self.cache, namespace, encoder, data, self._hasher.fold, root, limits)
         size, hashes = encoding.finish() if encoding.is_small else await self._gently(encoding)
         return self._truncated(Prompt(size // TOKEN_BYTES, hashes, exact), fields)

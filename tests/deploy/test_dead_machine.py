@@ -4,7 +4,7 @@ import asyncio
 import subprocess
 import sys
 
-from router.proxy import relay
+from router.dispatch import upstream
 from tests.mocks import MockWorker, chat, gateway
 from tests.support import eventually
 from tests.tools import tool
@@ -28,7 +28,7 @@ web.run_app(app, port=8000, print=None)
 
 async def test_a_slow_worker_keeps_its_request_and_a_dead_one_loses_it(network, monkeypatch):
     quickly = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": 1500}
-    monkeypatch.setattr(relay, "SILENT_HOST", relay.SILENT_HOST | quickly)
+    monkeypatch.setattr(upstream, "SILENT_HOST", upstream.SILENT_HOST | quickly)
     address, enter = network.add_pod()
     thinker = await asyncio.create_subprocess_exec(
         *enter, sys.executable, "-c", THINKER, stdout=subprocess.PIPE

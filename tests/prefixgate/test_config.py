@@ -9,7 +9,7 @@ from prefixgate.config.schema import setting_paths
 from prefixgate.config.yaml_file import read_yaml
 from prefixgate.errors import UserError
 from router.sections import Section
-from router.settings import Settings
+from router.settings.gateway import Settings
 
 EXAMPLE = Path(__file__).parents[2] / "config.yaml"
 

@@ -1,14 +1,14 @@
-"""A scheduler over named workers, with a clock that the test moves."""
+"""A pool of named workers, with a clock that the test moves."""
 
-from itertools import count
+from itertools import combinations, count
 from random import Random
 from zlib import crc32
 
 from router.index.tree import PrefixTree
 from router.policies import find_policy
-from router.policies.base import Context
+from router.protocol.errors import ApiError
 from router.scheduling.job import Counts, Job
-from router.scheduling.scheduler import Scheduler
+from router.scheduling.scheduler import FleetScheduler
 from router.scheduling.settings import QueueSettings
 from router.tokenizer.blocks import BlockHasher, pack_tokens
 from router.tokenizer.prompt import Prompt
@@ -28,32 +28,69 @@ def unique(tokens, numbers=count()):  # noqa: B008
     return prompt(**{f"unique {next(numbers)}": tokens})
 
 
-class Desk:
+class Sent:
+    """A submitted request, and what has become of it."""
+
+    def __init__(self, pool, job):
+        self.job, self.reservation, self.refusal = job, None, None
+        self.entry = pool.submit(job, self._decided)
+
+    def _decided(self, verdict):
+        assert not (self.reservation or self.refusal)
+        if isinstance(verdict, ApiError):
+            self.refusal = verdict
+        else:
+            self.reservation = verdict[-1].reservation
+
+    @property
+    def waiting(self):
+        return self.entry.wait is not None
+
+
+class Rig:
     def __init__(self, policy, names="ABC", cache_tokens=440_000, **queue):
-        self.now = 0.0
+        self.now, self.sent = 0.0, []
         self.tree = PrefixTree(cache_tokens // BLOCK)
-        context = Context(self.tree, BLOCK, lambda: self.now, Random(0), QueueSettings(**queue))
-        self.scheduler = Scheduler(find_policy(policy), context)
+        self.scheduler = FleetScheduler(
+            self.tree,
+            BLOCK,
+            find_policy(policy),
+            QueueSettings(**queue),
+            lambda: self.now,
+            Random(0),
+        )
         self.targets = {name: self.scheduler.add_target(name) for name in names}
-        self.pool = list(self.targets.values())
+        self.pool = self.scheduler.pool("")
+        self.keep_in_service(names)
+
+    def keep_in_service(self, names):
+        """Every few workers serve a model that is named after them, for `only`."""
+        subsets = [subset for size in (1, 2) for subset in combinations(names, size)]
+        members = {"".join(subset): subset for subset in subsets} | {"": names}
+        self.pool.set_members({m: [self.targets[n] for n in each] for m, each in members.items()})
 
     def wait(self, seconds):
         for _ in range(round(seconds / 0.05)):
             self.now += 0.05
             self.scheduler.tick()
 
-    def submit(self, prompt, only=None, **fields):
-        targets = [self.targets[name] for name in only] if only else self.pool
-        job = Job(prompt, targets, lambda job: None, self.now, **fields)
-        self.scheduler.submit(job)
-        return job
+    def submit(self, prompt, only="", **fields):
+        self.sent.append(Sent(self.pool, Job(prompt, self.now, only, **fields)))
+        return self.sent[-1]
 
-    def serve(self, prompt, only=None, cached=None):
+    def first_token(self, sent):
+        self.pool.first_token(sent.reservation)
+
+    def finish(self, sent, counts):
+        self.pool.withdraw(sent.entry)
+        if sent.reservation:
+            self.pool.release(sent.reservation, counts)
+
+    def serve(self, prompt, only="", cached=None):
         """Run a request to its end, and return its worker's name."""
-        job = self.submit(prompt, only)
-        name = job.placement.target.name
-        self.scheduler.finish(job, Counts(prompt.tokens, cached, 0))
-        return name
+        sent = self.submit(prompt, only)
+        self.finish(sent, Counts(prompt.tokens, cached, 0))
+        return sent.reservation.target.name
 
     def load(self, name, requests=0, prefill=0, context=0):
         self.targets[name].charge(requests, prefill, context)

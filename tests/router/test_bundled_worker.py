@@ -38,7 +38,7 @@ async def test_a_restart_or_a_flush_voids_a_workers_prefixes(restart):
         async with gateway(url, health={"interval": 0.05, "failures": 10**6}) as front:
             await predictions()
             assert min(await predictions()) > 400
-            [target] = front.gateway.fleet.routes
+            [target] = front.gateway.scheduler.targets.values()
             generation = target.shelf.generation
             if restart:
                 await running.aclose()
@@ -118,6 +118,6 @@ async def test_a_tokenizer_loads_once_and_never_by_a_clients_name(monkeypatch):
 async def test_a_gateway_that_has_never_reached_redis_follows_cache_events():
     absent = {"url": f"redis://127.0.0.1:{free_port()}"}
     async with emulated(cache_events=True) as url, gateway(url, redis=absent) as front:
-        [target] = front.gateway.fleet.routes
-        await eventually(lambda: target.shelf.spare)
+        [target] = front.gateway.scheduler.targets.values()
+        await eventually(lambda: target.shelf.exact)
         assert front.gateway.sync.connected is False

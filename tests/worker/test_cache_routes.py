@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import time
 from contextlib import asynccontextmanager
 
 import httpx
 import pytest
 
-from router.index.events.mirror import Mirror
-from router.index.events.subscriber import Subscriber
+from router.fleet.subscriber import Subscriber
+from router.index.mirror import Mirror
+from router.index.rehash import TokenRehasher
 from router.index.tree import PrefixTree
 from router.tokenizer.blocks import BlockHasher, pack_tokens
 from router.tokenizer.model import ModelTokenizer
@@ -104,7 +106,7 @@ async def test_a_late_subscriber_mirrors_every_tier_exactly(tokenizer):
         info = (await client.get("/info")).json()
         assert info["host_tokens"] == 320
         await cached(client, bodies[0])
-        mirror = Mirror(tree, shelf, hasher, MODEL)
+        mirror = Mirror(tree, shelf, 16, TokenRehasher(hasher, MODEL), time.monotonic)
         subscriber = Subscriber(mirror, "127.0.0.1", info["events"], info["events_replay"])
         following = asyncio.create_task(subscriber.run())
         await eventually(lambda: mirrored()[0] == 10)

@@ -8,12 +8,11 @@ from starlette.types import Receive, Scope, Send
 from router.protocol.asgi import (
     EVENT_STREAM,
     JSON,
-    ClientLeft,
     respond,
     respond_error,
     while_connected,
 )
-from router.protocol.errors import ApiError
+from router.protocol.errors import ApiError, ClientLeft
 from router.protocol.sse import DONE, encode_event
 from worker.api.admission import Admission
 from worker.api.answers import Answer, ChatAnswer, TextAnswer

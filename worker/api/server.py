@@ -11,8 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
-from router.protocol.asgi import ClientLeft
-from router.protocol.errors import ApiError
+from router.protocol.errors import ApiError, ClientLeft
 from router.protocol.info import WorkerInfo
 from router.protocol.keys import is_loopback
 from router.tokenizer.model import ModelTokenizer

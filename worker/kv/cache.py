@@ -13,7 +13,6 @@ from typing import Protocol, Self
 
 from router.tokenizer.blocks import cut_blocks
 from router.tokenizer.trie import Run
-from worker.kv.sequence import Sequence
 
 
 class PageRun(Run):
@@ -41,8 +40,8 @@ class PageRun(Run):
 class CacheWatcher(Protocol):
     """Is told as pages enter and leave the trie, for cache events."""
 
-    def stored(self, run: PageRun, writer: Sequence | None) -> None:
-        """A run is new. It has no writer if it was copied from another tier."""
+    def stored(self, run: PageRun, writer: object) -> None:
+        """A run is new. `writer` is the sequence that computed it, or None for a copy."""
 
     def removed(self, hashes: bytes) -> None: ...
 
@@ -102,7 +101,7 @@ class PrefixCache:
         hashes: bytes,
         pages: list[int],
         blocks: int,
-        writer: Sequence | None = None,
+        writer: object = None,
     ) -> PageRun:
         """Share a sequence's first `blocks` pages, and move its lock to their end.
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from router.protocol.events import BlockRemoved, BlockStored, CacheEvent, EngineHash, Tier
 from router.tokenizer.blocks import HASH_BYTES, hash_at
 from worker.kv.cache import PageRun
-from worker.kv.sequence import Sequence
 from worker.kv.tables import PageTables
 
 Report = Callable[[CacheEvent], None]
-Contents = Callable[[Sequence, int, int], tuple[list[int], str] | None]
-"""A sequence's tokens between two positions, and its salt. None if no prompt can match them."""
+Contents = Callable[[object, int, int], tuple[list[int], str] | None]
+"""A writer's tokens between two positions, and its salt. None if no prompt can match them."""
 
 
 def watch(tables: PageTables, report: Report, contents: Contents) -> None:
@@ -27,7 +26,7 @@ class _TierWatcher:
     report: Report
     contents: Contents
 
-    def stored(self, run: PageRun, writer: Sequence | None) -> None:
+    def stored(self, run: PageRun, writer: object) -> None:
         size = self.block_size
         # A copy from another tier has no writer, and is known by its hashes already.
         contents = self.contents(writer, run.start * size, run.end * size) if writer else ([], "")

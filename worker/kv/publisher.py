@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections import deque
 
 import zmq
@@ -50,7 +51,7 @@ class Publisher:
         number = 0
         while await self._reported.wait():
             self._reported.clear()
-            payload, self._unsent = encode_batch(self._unsent), []
+            payload, self._unsent = encode_batch(self._unsent, time.time()), []
             self._history.append((number, payload))
             self._history_bytes += len(payload)
             while self._history_bytes > REPLAY_BYTES:

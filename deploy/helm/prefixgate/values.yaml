@@ -1,4 +1,4 @@
-# A release needs gateway.image and one pool. docs/kubernetes.md is the manual.
+# A release needs gateway.image and one pool. docs/deployment.md is the manual.
 
 # The workers, in pools by name. Each pool starts from poolDefaults.
 pools: {}

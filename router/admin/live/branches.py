@@ -4,7 +4,7 @@ import asyncio
 from heapq import nlargest
 from typing import NamedTuple
 
-from router.index.holdings import Node
+from router.index.entries import Node
 
 NODES_AT_ONCE = 1000
 """Then requests get a turn. The tree may change meanwhile, which only blurs the counts."""
@@ -12,7 +12,7 @@ NODES_AT_ONCE = 1000
 
 class Branch(NamedTuple):
     name: str
-    """From its last hash. The tree holds no text."""
+    """From its last hash. The tree entries no text."""
     start: int
     end: int
     prompts: int
@@ -51,7 +51,7 @@ async def largest_branches(root: Node, block_size: int, most: int) -> list[Branc
 
 
 def _branch(node: Node, prompts: int, block_size: int) -> Branch:
-    running = sum(hold.claims for hold in node.holders.values())
+    running = sum(entry.locks for entry in node.holders.values())
     workers = sorted(shelf.name for shelf in node.holders)
     start, end = node.start * block_size, node.end * block_size
     return Branch(node.name[:3].hex(), start, end, prompts, running, workers)

@@ -1,7 +1,7 @@
 // Everything from the gateway enters the page as text nodes, never as markup.
 
 const INTERVAL = 1000;
-const PATIENCE = 10000;
+const TIMEOUT = 10000;
 const REASONS = {
   match: ["green", "It went to a worker with the longest cached prefix."],
   spill: ["amber", "The worker with the longest prefix was too busy."],
@@ -19,6 +19,11 @@ const count = (number) => compact.format(number);
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const share = (part, whole) => (whole ? part / whole : null);
 const percent = (ratio) => (ratio === null ? "–" : `${Math.round(ratio * 100)}%`);
+
+// Where no worker reports its cached tokens, the gateway's prediction stands in, and is marked.
+const hitRate = (sums) => sums.hit_rate ?? sums.predicted_hit_rate ?? null;
+const isEstimate = (sums) => sums.hit_rate === null && sums.predicted_hit_rate !== null;
+const hitText = (sums) => (isEstimate(sums) ? "~" : "") + percent(hitRate(sums));
 
 function duration(seconds) {
   if (seconds === null) return "–";
@@ -90,9 +95,11 @@ function showTiles({ totals, history, held, slot }) {
       over((period) => period.requests),
     ),
     tile(
-      "Hit rate", "green", percent(share(totals.cached, totals.prompt)),
-      `${count(totals.cached)} of ${count(totals.prompt)} prompt tokens`,
-      over((period) => share(period.cached, period.prompt), 1),
+      "Hit rate", "green", hitText(totals),
+      isEstimate(totals)
+        ? "predicted, as no worker reports it"
+        : `${count(totals.cached)} of ${count(totals.prompt - totals.unreported)} prompt tokens`,
+      over(hitRate, 1),
     ),
     tile(
       "Prefill time saved", "green", duration(totals.saved || null),
@@ -128,7 +135,7 @@ function showWorkers({ workers, by_worker: tallies }) {
     ["To prefill", ({ sum }) => count(sum("prefill_tokens")), true],
     ["Cache filled", ({ sum }) => meter("violet", share(sum("held_tokens"), sum("cache_tokens")))],
     ["Cache size", ({ sum }) => count(sum("cache_tokens")), true],
-    ["Hit rate", ({ tally }) => meter("green", share(tally.cached, tally.prompt))],
+    ["Hit rate", ({ tally }) => meter("green", hitRate(tally), hitText(tally))],
     ["Requests", ({ tally }) => count(tally.requests), true],
   ]);
 }
@@ -215,7 +222,7 @@ async function refresh() {
   // A header holds bytes, and the gateway compares a key's UTF-8.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key ?? ""));
   const headers = key ? { Authorization: `Bearer ${bytes}` } : {};
-  const response = await fetch("activity", { headers, signal: AbortSignal.timeout(PATIENCE) });
+  const response = await fetch("activity", { headers, signal: AbortSignal.timeout(TIMEOUT) });
   const answer = await response.json();
   if (response.status === 401 || response.status === 403) {
     askForKey(key || response.status === 403 ? answer.error.message : "");

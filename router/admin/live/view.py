@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from router.accounting.activity import SLOT, WINDOW, Period, Tally
+from router.accounting.activity import SLOT, WINDOW, Period
+from router.accounting.tally import Tally
 from router.admin.live.branches import Branch, largest_branches
 from router.admin.status import status
 from router.gateway import Gateway
@@ -17,6 +18,8 @@ WALKING_SHARE = 0.02
 
 
 class LiveView:
+    """Gathers the live page's figures, and remembers the costly ones between requests."""
+
     def __init__(self) -> None:
         self._branches: list[Branch] = []
         self._walk_due = 0.0
@@ -38,7 +41,7 @@ class LiveView:
             "slot": SLOT,
             "totals": _figures(whole),
             "history": [_figures(period) for period in slots[:-1]],  # The last is still filling.
-            "by_worker": {name: asdict(tally) for name, tally in whole.workers.items()},
+            "by_worker": {name: _sums(tally) for name, tally in whole.workers.items()},
             "branches": [branch._asdict() for branch in self._branches],
             "decisions": activity.decisions,
         }
@@ -51,9 +54,14 @@ class LiveView:
                 self._walk_due = began + (time.monotonic() - began) / WALKING_SHARE
 
 
+def _sums(tally: Tally) -> dict[str, Any]:
+    rates = {"hit_rate": tally.hit_rate, "predicted_hit_rate": tally.predicted_hit_rate}
+    return asdict(tally) | rates
+
+
 def _figures(period: Period) -> dict[str, Any]:
     total = Tally()
     for tally in period.workers.values():
         total.add(tally)
     times = {"ttft_p50": period.ttft(0.5), "ttft_p99": period.ttft(0.99)}
-    return asdict(total) | times | {"held": period.held}
+    return _sums(total) | times | {"held": period.held}

@@ -7,7 +7,7 @@ from yarl import URL
 
 from router.fleet.discovery.source import Source
 from router.fleet.roster import Roster
-from router.fleet.settings import DnsSettings
+from router.settings.workers import DnsSettings
 
 
 async def look_up(url: URL) -> list[tuple[int, str]]:
@@ -18,6 +18,8 @@ async def look_up(url: URL) -> list[tuple[int, str]]:
 
 
 class DnsSource(Source):
+    """The addresses of one DNS name."""
+
     def __init__(self, settings: DnsSettings, roster: Roster, interval: float) -> None:
         super().__init__(settings.url, roster, interval)
         self._settings, self._url = settings, URL(settings.url)

@@ -12,7 +12,7 @@ from lightkube.resources.discovery_v1 import EndpointSlice
 from router.fleet.discovery.slices import read_slices
 from router.fleet.discovery.source import Source
 from router.fleet.roster import Roster
-from router.fleet.settings import ServiceSettings
+from router.settings.workers import ServiceSettings
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,8 @@ PAUSE = 0.5
 
 
 class ServiceSource(Source):
+    """The pods of one Kubernetes Service."""
+
     def __init__(self, settings: ServiceSettings, roster: Roster, interval: float) -> None:
         parts = [settings.namespace, settings.service, settings.port]
         super().__init__("service " + "/".join(filter(None, parts)), roster, interval)

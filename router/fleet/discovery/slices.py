@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from lightkube.models.discovery_v1 import Endpoint, EndpointConditions, EndpointSlice
 from yarl import URL
 
-from router.fleet.settings import ServiceSettings, WorkerSettings
+from router.settings.workers import ServiceSettings, WorkerSettings
 
 FAMILIES = ("IPv4", "IPv6", "FQDN")
 """A dual-stack pod is in two slices. It is called by the first of these that it has."""

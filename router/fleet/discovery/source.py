@@ -9,11 +9,13 @@ from router.waiting import is_cancelled
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 10.0
+TIMEOUT = 10.0
 """For one listing, so that a silent server cannot hold up the start."""
 
 
 class Source(ABC):
+    """Something that lists workers, such as a DNS name or a Kubernetes Service."""
+
     def __init__(self, name: str, roster: Roster, interval: float) -> None:
         self.name, self.roster, self._interval = name, roster, interval
         self.problem: str | None = None
@@ -32,7 +34,7 @@ class Source(ABC):
     async def refresh(self) -> None:
         """A failure leaves the last good list standing."""
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 await self.list_all()
         except Exception as error:  # Clients raise many kinds, and any means the same.
             cause = str(error) or type(error).__name__

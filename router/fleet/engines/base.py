@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import aiohttp
 import msgspec
 
-from router.scheduling.ledger import Gauges
+from router.scheduling.target import Gauges
 from router.tokenizer.dialect import VLLM, Dialect
 
 Card = dict[str, Any]
@@ -19,7 +19,11 @@ class Unwell(Exception):
 
 @dataclass(slots=True)
 class Model:
+    """One entry of a worker's `/v1/models`."""
+
     name: str
+    base: str
+    """The weights that it runs on. On one worker, a model's aliases and adapters share it."""
     tokenizer: str
     cache_name: str
     """The same for all the aliases of one set of weights, and different for each adapter."""
@@ -44,7 +48,7 @@ def sources_by_rank(port: int, replay: int | None, ranks: int) -> list[EventSour
 
 
 @dataclass(slots=True)
-class Facts:
+class Capabilities:
     """What a worker tells of itself. It may tell nothing."""
 
     models: list[Model]
@@ -59,6 +63,8 @@ class Facts:
     events: list[EventSource] = field(default_factory=list)
     lacks: list[str] = field(default_factory=list)
     """Flags that the engine should be started with."""
+    missing_paths: set[str] = field(default_factory=set)
+    """The APIs that it has been found not to serve."""
 
     @property
     def base_model(self) -> str:
@@ -106,7 +112,9 @@ class Link:
         return samples
 
 
-class Engine:
+class Adapter:
+    """Asks one worker about itself. Each engine has a subclass, and any other server gets this."""
+
     name: ClassVar[str] = "openai"
     """As in `owned_by` of the engine's model cards."""
     dialect: ClassVar[Dialect] = VLLM
@@ -118,20 +126,18 @@ class Engine:
 
     def __init__(self, link: Link, cards: list[Card]) -> None:
         self.link = link
-        self.missing_paths: set[str] = set()
-        """The APIs that it has been found not to serve."""
         roots = {card["id"]: card.get("root") or card["id"] for card in cards}
-        self.facts = Facts([self._model(card, roots) for card in cards])
+        self.capabilities = Capabilities([self._model(card, roots) for card in cards])
 
     async def describe(self) -> None:
-        """Find the facts that last as long as the worker's process."""
+        """Find what lasts as long as the worker's process."""
 
     async def check(self) -> None:
-        """Raise unless the worker is well, and bring the other facts up to date."""
+        """Raise unless the worker is well, and bring its gauges up to date."""
         await self.link.get("/health")
 
     def _model(self, card: Card, roots: dict[str, str]) -> Model:
         name, parent = card["id"], card.get("parent")
-        tokenizer = str(roots.get(parent, parent)) if parent else roots[name]
+        base = str(roots.get(parent, parent)) if parent else roots[name]
         cache_name = name if parent else roots[name]
-        return Model(name, tokenizer, cache_name, card.get("max_model_len"), self.dialect, card)
+        return Model(name, base, base, cache_name, card.get("max_model_len"), self.dialect, card)

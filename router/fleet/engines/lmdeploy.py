@@ -1,7 +1,7 @@
 """LMDeploy."""
 
-from router.fleet.engines.base import Engine, Unwell
-from router.scheduling.ledger import Gauges
+from router.fleet.engines.base import Adapter, Unwell
+from router.scheduling.target import Gauges
 
 GAUGES = (
     "lmdeploy:num_requests_running",
@@ -10,17 +10,17 @@ GAUGES = (
 )
 
 
-class LMDeploy(Engine):
+class LmdeployAdapter(Adapter):
     name = "lmdeploy"
     cached_count_flag = "--enable-prefix-caching"
     caches_by_default = False
 
     async def describe(self) -> None:
-        self.facts.block_size = 64
+        self.capabilities.block_size = 64
 
     async def check(self) -> None:
         if (await self.link.json("/health")).get("status") == "sleeping":
             raise Unwell("it is asleep")
         samples = await self.link.metrics(*GAUGES)
         running, waiting, use = (sum(value for _, value in samples[name]) for name in GAUGES)
-        self.facts.ranks = [Gauges(int(running), int(waiting), min(use, 1))]
+        self.capabilities.ranks = [Gauges(int(running), int(waiting), min(use, 1))]

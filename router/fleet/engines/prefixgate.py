@@ -2,21 +2,22 @@
 
 import msgspec
 
-from router.fleet.engines.base import Engine, EventSource
+from router.fleet.engines.base import Adapter, EventSource
 from router.protocol.info import WorkerInfo
-from router.scheduling.ledger import Gauges
+from router.scheduling.target import Gauges
 
 
-class Prefixgate(Engine):
+class PrefixgateAdapter(Adapter):
+    """Reads all that our own worker tells from its `/info`."""
+
     name = "prefixgate"
     salts = True
 
     async def check(self) -> None:
         info = msgspec.json.decode(await self.link.get("/info") or b"", type=WorkerInfo)
-        facts = self.facts
-        facts.block_size, facts.cache_tokens = info.block_size, info.cache_tokens
-        # A tier keeps its copy of what moves up, so the largest bounds them all.
-        facts.lower_tokens = max(max(info.host_tokens, info.disk_tokens) - info.cache_tokens, 0)
-        facts.generation = info.generation
-        facts.events = [EventSource(info.events, info.events_replay)] if info.events else []
-        facts.ranks = [Gauges(info.running, info.waiting, info.used_tokens / info.cache_tokens)]
+        capabilities = self.capabilities
+        capabilities.block_size, capabilities.cache_tokens = info.block_size, info.cache_tokens
+        capabilities.lower_tokens = info.lower_tokens
+        capabilities.generation = info.generation
+        capabilities.events = [EventSource(info.events, info.events_replay)] if info.events else []
+        capabilities.ranks = [Gauges.of(info)]

@@ -1,7 +1,7 @@
 """vLLM."""
 
-from router.fleet.engines.base import Engine, EventSource
-from router.scheduling.ledger import Gauges
+from router.fleet.engines.base import Adapter, EventSource
+from router.scheduling.target import Gauges
 
 RUNNING = "vllm:num_requests_running"
 WAITING = "vllm:num_requests_waiting"
@@ -10,29 +10,31 @@ CACHE_CONFIG = "vllm:cache_config_info"
 STARTED = "process_start_time_seconds"
 
 
-class Vllm(Engine):
+class VllmAdapter(Adapter):
     name = "vllm"
     salts = True
     cached_count_flag = "--enable-prompt-tokens-details"
 
     async def describe(self) -> None:
-        facts = self.facts
+        capabilities = self.capabilities
         for config, _ in (await self.link.metrics(CACHE_CONFIG))[CACHE_CONFIG][:1]:
             sizes = {name: int(value) for name, value in config.items() if value.isdecimal()}
-            facts.block_size = sizes.get("cache_hit_alignment_tokens") or sizes.get("block_size")
+            capabilities.block_size = sizes.get("cache_hit_alignment_tokens") or sizes.get(
+                "block_size"
+            )
             in_blocks = sizes.get("num_gpu_blocks", 0) * sizes.get("block_size", 0)
-            facts.cache_tokens = sizes.get("kv_cache_size_tokens") or in_blocks or None
+            capabilities.cache_tokens = sizes.get("kv_cache_size_tokens") or in_blocks or None
             if config.get("enable_prefix_caching") == "False":
-                facts.lacks.append("--enable-prefix-caching")
+                capabilities.lacks.append("--enable-prefix-caching")
         by_rank = await self.link.json("/kv_event_sources")
         sources = [by_rank[rank] for rank in sorted(by_rank, key=int)]
-        facts.events = [
+        capabilities.events = [
             EventSource(source["endpoint"], source.get("replay_endpoint"))
             for source in sources
             if source.get("enable_kv_cache_events") and source.get("publisher") == "zmq"
         ]
-        if not facts.events:
-            facts.lacks.append("--kv-events-config")
+        if not capabilities.events:
+            capabilities.lacks.append("--kv-events-config")
 
     async def check(self) -> None:
         await super().check()
@@ -41,8 +43,8 @@ class Vllm(Engine):
             {int(labels.get("engine", 0)): value for labels, value in samples[name]}
             for name in (RUNNING, WAITING, CACHE_USE)
         )
-        self.facts.ranks = [
+        self.capabilities.ranks = [
             Gauges(int(running[rank]), int(waiting.get(rank, 0)), use.get(rank, 0))
             for rank in sorted(running)
         ] or [Gauges()]
-        self.facts.generation = "".join(str(started) for _, started in samples[STARTED])
+        self.capabilities.generation = "".join(str(started) for _, started in samples[STARTED])

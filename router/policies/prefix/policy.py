@@ -1,188 +1,161 @@
-"""Starts each request where it costs least, or holds it until a worker can take it."""
+"""Starts each request where it costs least, or keeps it waiting until a worker can take it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from math import inf
+from operator import attrgetter, itemgetter
 
-from router.policies.base import Context, Decision, Policy
-from router.policies.prefix.model import FleetModel
-from router.policies.prefix.placing import Gate, Placer, Verdict
-from router.policies.prefix.pressure import Pressure
-from router.policies.prefix.queue import Queue
-from router.policies.prefix.retries import Retries
-from router.policies.prefix.room import Waiter
-from router.scheduling.job import BACKGROUND, Counts, Job, Placement
-from router.scheduling.ledger import Target
-from router.tokenizer.blocks import hash_at
+from router.policies.prefix.pricing import Pricing, Quote
+from router.scheduling.admission import Gate
+from router.scheduling.job import BACKGROUND, Job
+from router.scheduling.policy import Context, Hits, Policy, Start
+from router.scheduling.queue import Queue, QueueEntry, Wait
+from router.scheduling.target import Target
 
+CALM = Gate(backlog=0.5, stall=inf, step=inf, cache=0.97)
+PRESSED = Gate(backlog=0.05, stall=0.5, step=0.85, cache=0.97)
+LIGHT = Gate(backlog=0.5, stall=inf, step=0.85, cache=0.97)
+"""For a request that is nearly all decoding, and so stalls no stream."""
+LATE = Gate(backlog=0.05, stall=0.0, step=0.75, cache=0.9)
+"""Stricter, so that room is left for requests that can be on time, at any gateway."""
+
+LIGHT_PREFILL = 0.1
+"""As a share of its work."""
+SHORTLIST = 3
+"""In a large fleet, only this many workers of each kind are priced: best, idlest, any."""
+NEARLY = 8
+"""A worker will do if it has all but an eighth of the prompt that the cheapest has."""
+HARMFUL_DAMAGE = 0.3
+"""As a share of its own prefill: what a late request may evict while the cache is protected."""
+HARMLESS_PREFILL = 0.5
+SAFE_DEADLINE = 0.9
+"""Both in TTFT targets."""
 OVERDUE_SHARE = 0.1
 """Of all the work started: the part that is kept for the oldest overdue requests."""
 MOST_CREDIT = 1.0
 """In seconds of work: how much of that share can be saved up."""
-SCAN_INTERVAL = 0.02
-REVIEW_INTERVAL = 0.5
-PARKED_REVIEWED = 8
 MOMENT = 1e-3
 
 
 class PrefixPolicy(Policy):
+    """The default policy. Those who can still be on time go first, and among them the cheapest."""
+
+    backfills = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.model = FleetModel(context, lambda block: self._held.wake_siblings(block))
-        self.pressure = Pressure(context.settings)
-        self._placer = Placer(context, self.model, self.pressure)
-        self._held: Queue = Queue(self.model.workers)
-        self._retries = Retries()
-        self._arrival: Job | None = None
+        self._settings, self._pressure = context.settings, context.pressure
+        self._pricing = Pricing(context)
         self._overdue_credit = 0.0
-        self._changed: set[Target] = set()
-        self._scan_at = self._review_at = 0.0
+        self._promoted: QueueEntry | None = None
 
-    def arrive(self, job: Job) -> None:
-        job.waited_before = self._retries.waited_before(job, job.arrived)
-        self._arrival = job
-
-    def withdraw(self, job: Job) -> None:
-        self._held.remove(job)
-        self._retries.gave_up(job, self.context.clock())
-        self.pressure.forget(job)
-
-    def shed(self, newcomer: Job) -> Job:
-        return self._held.most_expendable()
-
-    def release(self) -> Iterator[Decision]:
-        now = self.context.clock()
-        if not self._held.waiters:
-            self.pressure.relax()
-        job, self._arrival = self._arrival, None
-        changed, self._changed = self._changed, set()
-        if job:
-            verdict = self._placer.judge(job, now)
-            if verdict.start and self._held.may_go_ahead(job):
-                yield self._decide(job, verdict, now)
-            else:
-                self._hold(job, verdict, now)
-                changed |= {verdict.quote.target} if verdict.start else set()
-        # An event frees only its own worker. What time frees is found by a regular scan.
-        scan = now >= self._scan_at
-        if scan:
-            self._scan_at = now + SCAN_INTERVAL
-        while self._held.waiters:
-            self._review(now)
-            if not (found := self._next(None if scan else changed, now)):
-                return
-            yield self._decide(*found, now)
-
-    def _next(self, changed: set[Target] | None, now: float) -> tuple[Job, Verdict] | None:
-        def opened(targets: Sequence[Target]) -> list[Target]:
-            among = targets if changed is None else filter(targets.__contains__, changed)
-            return self._placer.opened(among, now)
-
-        oldest, reserved = next(iter(self._held.waiters.values())), None
-        if self._overdue_credit > 0 and self._placer.is_overdue(oldest.job, now):
-            gate = self._placer.gate(oldest.quote, late=False)
-            if verdict := self._try(oldest, opened(oldest.job.targets), gate, now):
-                self._overdue_credit -= verdict.quote.work
-                return oldest.job, verdict
+    def order(
+        self, queue: Queue, freed: list[Target] | None
+    ) -> Iterator[tuple[QueueEntry, Sequence[Target]]]:
+        now, gate = self.context.clock(), LIGHT if self._pressure.on else CALM
+        workers = freed or self.context.targets
+        free = [target for target in workers if gate.admits(target, 0, self._settings, now)]
+        if not free:
+            return
+        oldest = queue.oldest
+        if self._overdue_credit > 0 and self._is_overdue(oldest, now):
+            self._promoted = oldest
+            yield oldest, free
             # Otherwise smaller requests could take each bit of room as it came free.
-            if self._overdue_credit >= MOST_CREDIT:
-                reserved = oldest.home or oldest.quote.target
-        for room in self._held.rooms():
-            free = [target for target in opened(room.targets) if target is not reserved]
-            for waiter in room.heads(free) if free else ():
-                gate = self._placer.gate(waiter.quote, waiter.late)
-                if verdict := self._try(waiter, free, gate, now):
-                    return waiter.job, verdict
-        return None
+            if self._overdue_credit >= MOST_CREDIT and oldest.wait:
+                free = [target for target in free if target is not oldest.wait.note.target]
+        for entry in queue.heads(free) if free else ():
+            yield entry, free
 
-    def _try(self, waiter: Waiter, opened: list[Target], gate: Gate, now: float) -> Verdict | None:
-        """Price a waiter afresh, if there is any hope that it can start."""
-        hopes = (target for target in opened if waiter.home in (None, target))
-        if not any(self._placer.admits(target, waiter.quote.blocks, gate, now) for target in hopes):
-            return None
-        verdict = self._placer.judge(waiter.job, now, opened, gate)
-        if verdict.start:
-            return verdict
-        self._held.unseat(waiter)
-        self._seat(waiter, verdict, now)
-        return None
+    def decide(self, entry: QueueEntry, offered: Sequence[Target]) -> Start | Wait:
+        job, now, settings = entry.job, self.context.clock(), self._settings
+        promoted, self._promoted = entry is self._promoted, None
+        gate = None
+        if offered and (wait := entry.wait):  # Price it afresh only if there is any hope.
+            gate = self._gate(wait.note, wait.late and not promoted)
+            hopes = (target for target in offered if wait.target in (None, target))
+            if not any(gate.admits(target, wait.note.blocks, settings, now) for target in hopes):
+                return wait
+        hits = self.context.hits(job)
+        best = max(hits.values())
+        shortlist = self._shortlist(hits, offered if entry.wait else ())
+        quotes = sorted(self._pricing.quotes(job, hits, best, shortlist, now), key=itemgetter(0))
+        cheapest = quotes[0]
+        enough = hits[cheapest.target] - job.prompt.tokens // NEARLY
+        quotes = [quote for quote in quotes if hits[quote.target] >= enough]
+        alone, late = len(quotes) == 1, self._deadline(job, cheapest) < now
+        # A request that is late anyway loses little by waiting, and spares those that are not.
+        if late and self._protects(entry, now):
+            quotes = [quote for quote in quotes if not self._is_harmful(quote)]
+        gate = gate or self._gate(cheapest, late)
+        for quote in quotes:
+            if offered and quote.target not in offered:
+                continue
+            if not settings.max_wait or gate.admits(quote.target, quote.blocks, settings, now):
+                if not offered:
+                    return self._wait(entry, quote, best, now)
+                return self._start(entry, quote, hits, promoted, now)
+        return self._wait(entry, cheapest, best, now, alone, deferred=not quotes)
 
-    def _decide(self, job: Job, verdict: Verdict, now: float) -> Decision:
-        hits, quote = verdict.hits, verdict.quote
-        self._held.charge(job.tenant, quote.work)
-        self._held.remove(job)
-        self._overdue_credit = min(self._overdue_credit + OVERDUE_SHARE * quote.work, MOST_CREDIT)
-        if self._placer.is_overdue(job, now):
-            reason = "overdue"
-        elif hits[quote.target] < verdict.best:
-            reason = "spill"
-        else:
-            reason = "match" if verdict.best else "cold"
-        return Decision(job, quote.target, hits, reason, quote.work)
+    def _start(
+        self, entry: QueueEntry, quote: Quote, hits: Hits, promoted: bool, now: float
+    ) -> Start:
+        credit = min(self._overdue_credit + OVERDUE_SHARE * quote.work, MOST_CREDIT)
+        self._overdue_credit = credit - promoted * quote.work
+        best = max(hits.values())
+        if self._is_overdue(entry, now):
+            return Start(quote.target, hits, "overdue")
+        reason = "spill" if hits[quote.target] < best else "match" if best else "cold"
+        return Start(quote.target, hits, reason)
 
-    def _hold(self, job: Job, verdict: Verdict, now: float) -> None:
-        waiter = Waiter(job, verdict.quote)
-        self._seat(waiter, verdict, now)
-        if not waiter.late:
-            self._held.set_alarm(waiter, self._placer.deadline(job, verdict.quote) + MOMENT)
+    def _wait(
+        self,
+        entry: QueueEntry,
+        quote: Quote,
+        best: int,
+        now: float,
+        alone: bool = False,
+        deferred: bool = False,
+    ) -> Wait:
+        deadline = self._deadline(entry.job, quote)
+        late = deadline < now
+        until = entry.since + self._settings.max_wait if deferred else inf if late else deadline
+        target = quote.target if alone else None
+        rank = late, quote.work
+        return Wait(rank, quote.work, best, target, until + MOMENT, late, deferred, note=quote)
 
-    def _seat(self, waiter: Waiter, verdict: Verdict, now: float) -> None:
-        job, quote = waiter.job, verdict.quote
-        waiter.quote = quote
-        waiter.home = quote.target if verdict.alone else None
-        waiter.first_missing = hash_at(job.prompt.hashes, verdict.best // self.context.block_size)
-        waiter.late = self._placer.deadline(job, quote) < now
-        if waiter.late:
-            self.pressure.late(job, now)
-        if verdict.parked and not waiter.was_parked:
-            waiter.was_parked = True
-            overdue_at = now + self.context.settings.max_wait - job.waited(now)
-            self._held.set_alarm(waiter, overdue_at + MOMENT)
-        self._held.seat(waiter, verdict.parked)
+    def _gate(self, quote: Quote, late: bool) -> Gate:
+        if not self._pressure.on:
+            return CALM
+        return LATE if late else LIGHT if quote.prefill < LIGHT_PREFILL * quote.work else PRESSED
 
-    def _review(self, now: float) -> None:
-        """Price again those whose time has come and, now and then, a few for whom much changes."""
-        waiters = list(self._held.ringing(now))
-        if now >= self._review_at:
-            self._review_at = now + REVIEW_INTERVAL
-            waiters += self._held.longest_parked(PARKED_REVIEWED)
-            for room in self._held.rooms():
-                waiters += [*room.stranded(), *room.heads(room.targets)]
-        for waiter in waiters:
-            self._held.unseat(waiter)
-            self._seat(waiter, self._placer.judge(waiter.job, now), now)
+    def _deadline(self, job: Job, quote: Quote) -> float:
+        """The last moment at which a start gives a first token in time."""
+        if job.priority == BACKGROUND:
+            return -inf  # Always late, so under pressure it gets only what others leave.
+        return job.arrived + SAFE_DEADLINE * self._settings.ttft - quote.prefill
 
-    def started(self, job: Job, placement: Placement) -> None:
-        self.model.workers[placement.target.shelf].started(job, placement)
+    def _is_overdue(self, entry: QueueEntry, now: float) -> bool:
+        return 0 < self._settings.max_wait <= now - entry.since
 
-    def first_token(self, job: Job, placement: Placement) -> None:
-        self.model.workers[placement.target.shelf].first_token(job, self.context.clock())
-        self._changed.add(placement.target)
+    def _protects(self, entry: QueueEntry, now: float) -> bool:
+        return (
+            self._pressure.protecting
+            and now - entry.since < self._settings.max_wait
+            and any(target.load.requests for target in self.context.targets)
+        )
 
-    def ended(self, job: Job, placement: Placement, counts: Counts | None) -> None:
-        now, output = self.context.clock(), counts.output if counts else 0
-        self.model.workers[placement.target.shelf].ended(job, placement, output, now)
-        self._changed.add(placement.target)
-        if counts:
-            self.model.answered(output)
-            self.pressure.served(job, placement, output, now)
-        self.pressure.forget(job)
+    def _is_harmful(self, quote: Quote) -> bool:
+        sizeable = quote.prefill > HARMLESS_PREFILL * self._settings.ttft
+        return sizeable and quote.damage > HARMFUL_DAMAGE
 
-    def waiting_work(self, job: Job) -> float:
-        if job.priority == BACKGROUND:  # A batch waits by design, and should not buy GPUs.
-            return 0.0
-        if waiter := self._held.waiters.get(job):
-            return waiter.quote.work
-        if not ((placement := job.placement) and placement.prefill):
-            return 0.0
-        # Its share of the worker's backlog, so that the gateways' figures add up.
-        backlog = self.model.workers[placement.target.shelf].backlog(self.context.clock())
-        return backlog * placement.prefill / placement.target.load.prefill
-
-    def served_elsewhere(self, tenant: str, work: float) -> None:
-        self._held.charge(tenant, work)
-
-    def forget(self, target: Target) -> None:
-        if not target.own_load.requests:
-            self.model.forget(target.shelf)
-
-    def observed(self, target: Target) -> None:
-        self.model.workers[target.shelf].observed(target, self.context.block_size)
+    def _shortlist(self, hits: Hits, free: Collection[Target]) -> Collection[Target]:
+        """From a random start, so that ties do not herd."""
+        targets = list(hits)
+        turn = int(self.context.random.random() * len(targets))
+        targets = targets[turn:] + targets[:turn]
+        if len(targets) <= 3 * SHORTLIST:
+            return targets
+        best = sorted(targets, key=hits.__getitem__)[-SHORTLIST:]
+        others = [target for target in free if target in hits] or targets
+        idlest = sorted(others, key=attrgetter("load.context"))[:SHORTLIST]
+        return dict.fromkeys([*best, *others[:SHORTLIST], *idlest])

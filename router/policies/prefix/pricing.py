@@ -4,14 +4,12 @@ from collections.abc import Collection
 from itertools import islice
 from typing import NamedTuple
 
-from router.index.holdings import Shelf
-from router.policies.base import Context, Hits
-from router.policies.prefix.model import FleetModel
-from router.policies.prefix.pace import Pace
-from router.policies.prefix.reuse import HORIZON
-from router.policies.prefix.tiers import LOAD_SHARE
+from router.index.entries import Shelf
+from router.scheduling.cost import CostModel
 from router.scheduling.job import Job
-from router.scheduling.ledger import Target
+from router.scheduling.policy import Context, Hits
+from router.scheduling.reuse import HORIZON
+from router.scheduling.target import LOAD_SHARE, Target
 
 GPU_WEIGHT = 10.0
 """A second of GPU time is worth this many of one request's waiting: near capacity, all wait."""
@@ -41,28 +39,29 @@ class Quote(NamedTuple):
 
 
 class Pricing:
-    def __init__(self, context: Context, model: FleetModel) -> None:
+    def __init__(self, context: Context) -> None:
         self._tree, self._size, self._ttft = context.tree, context.block_size, context.settings.ttft
-        self._model = model
+        self._learned = context.learned
 
     def quotes(
         self, job: Job, hits: Hits, best: int, targets: Collection[Target], now: float
     ) -> list[Quote]:
-        model, size, ttft, tokens = self._model, self._size, self._ttft, job.prompt.tokens
+        learned, size, ttft, tokens = self._learned, self._size, self._ttft, job.prompt.tokens
         in_use, sharers, branches = self._tree.in_use(job.prompt.hashes)
         discount = 1 - 1 / (1 + SHARER_DISCOUNT * sharers)
-        output = min(model.output, job.max_tokens or model.output)
+        output = learned.expected_output(job)
         slack = job.arrived + ttft - now
-        typical, quotes = model.typical, []
+        typical, quotes = learned.typical, []
         for target in targets:
             shelf, hit = target.shelf, hits[target]
-            worker = model.workers[shelf]
-            prefill, decode = worker.prefill(hit, tokens), output * worker.read
-            loading = self._loading(job, shelf, now) if shelf.lower and hit else 0
-            prefill += loading * worker.token
+            cost = target.cost
+            prefill, decode = cost.prefill(hit, tokens), output * cost.read
+            below = self._tree.below_device(shelf, job.prompt.hashes) if shelf.tiered and hit else 0
+            loading = LOAD_SHARE * size * below
+            prefill += loading * cost.token
             work = prefill + decode * tokens
 
-            # Work uses up as much of the fleet wherever it runs, so it is priced at one pace.
+            # Work uses up as much of the fleet wherever it runs, so it is priced at one speed.
             usual = typical.prefill(hit, tokens)
             damage, age = self._eviction(shelf, typical, (tokens - hit) // size, now)
             gpu_time = usual * (1 + CROWDING * HORIZON / (HORIZON + age)) + damage
@@ -72,16 +71,12 @@ class Pricing:
                 # A short opening that all prompts share, as a template's is, should bind none.
                 gpu_time -= copy if branches > 1 and copy < typical.step else discount * copy
 
-            blocks = tokens // size - in_use.get(shelf, 0)
-            wait = worker.backlog(now) + worker.queued + worker.foreign_waiting * work
-            if shelf.claimed + worker.foreign_blocks + blocks > shelf.device:
+            blocks = tokens // size - in_use.get(shelf, 0) if job.generates else 0
+            wait = target.backlog.seconds(now) + target.queued + target.foreign_waiting * work
+            if blocks > target.free_blocks:
                 wait += ttft / 2
 
-            price = (
-                GPU_WEIGHT * gpu_time
-                + wait
-                + decode * (target.load.context + worker.foreign_context)
-            )
+            price = GPU_WEIGHT * gpu_time + wait + decode * target.context
             if 0 < slack < wait + prefill:
                 price += LATE_PENALTY * ttft
             if prefill > ttft:
@@ -89,21 +84,18 @@ class Pricing:
             quotes.append(Quote(price, target, prefill, work, damage / (usual or 1), blocks))
         return quotes
 
-    def _loading(self, job: Job, shelf: Shelf, now: float) -> float:
-        """What bringing its hit back from a lower tier costs, in tokens of prefill."""
-        idle = self._tree.idle(shelf, job.prompt.hashes)
-        return LOAD_SHARE * self._size * self._model.workers[shelf].tiers.below(shelf, idle, now)
-
-    def _eviction(self, shelf: Shelf, pace: Pace, blocks: int, now: float) -> tuple[float, float]:
+    def _eviction(
+        self, shelf: Shelf, cost: CostModel, blocks: int, now: float
+    ) -> tuple[float, float]:
         """The damage of making room for `blocks`, and the idle age of the newest victim."""
         blocks -= shelf.capacity - shelf.size
         if blocks <= 0:  # Free room counts as old, and the more of it the older.
             return 0.0, 4 * HORIZON * shelf.capacity / (shelf.size + 1)
         damage = age = rate = 0.0
-        for node in islice(shelf.released, VICTIMS):
+        for node in islice(shelf.lru, VICTIMS):
             age = now - node.holders[shelf].used
-            recompute = self._size * (pace.token + pace.attention * node.end * self._size)
-            rate = self._model.reuse.chance(age) * recompute
+            recompute = self._size * (cost.token + cost.attention * node.end * self._size)
+            rate = self._learned.reuse.chance(age) * recompute
             taken = min(blocks, node.end - node.start)
             damage += taken * rate
             if not (blocks := blocks - taken):
@@ -112,6 +104,6 @@ class Pricing:
 
     def _blocked(self, shelf: Shelf, busy: float, now: float) -> float:
         """How many idle sessions should come back too early to be served in time after `busy`."""
-        holds = (node.holders[shelf] for node in islice(reversed(shelf.released), SESSIONS))
-        chance, seconds = self._model.reuse.chance_within, busy - self._ttft
-        return sum(chance(now - hold.used, seconds) for hold in holds if not hold.claims)
+        entries = (node.holders[shelf] for node in islice(reversed(shelf.lru), SESSIONS))
+        chance, seconds = self._learned.reuse.chance_within, busy - self._ttft
+        return sum(chance(now - entry.used, seconds) for entry in entries if not entry.locks)

@@ -85,8 +85,8 @@ def test_an_overloaded_run_ends_with_every_book_at_zero(condition):
     simulation.clock.run(simulation.clock.now + 5)
     assert {record.failure for record in sent} <= {None, "refused", "timed out"}
     for scheduler in simulation.gateways.schedulers:
-        assert not scheduler.held
-        for target in scheduler.ledger.targets.values():
+        assert not scheduler.queued
+        for target in scheduler.targets.values():
             assert (target.load.requests, target.load.prefill, target.shelf.claimed) == (0, 0, 0)
     assert all(not w.scheduler.info().used_tokens for w in simulation.workers.values())
 

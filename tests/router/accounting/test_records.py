@@ -11,9 +11,9 @@ from aiohttp import web
 
 from router.accounting import log
 from router.accounting.log import UsageLog
-from router.batch.lines import scan
-from router.batch.runner import run_batch
-from router.settings import UsageSettings
+from router.frontends.batch.lines import scan
+from router.frontends.batch.runner import run_batch
+from router.settings.gateway import UsageSettings
 from tests.batches import request, write
 from tests.mocks import MockWorker, chat, gateway, usage
 from tests.records import logged, record
@@ -114,7 +114,7 @@ async def test_a_batch_that_waits_out_a_busy_worker_leaves_no_failure(tmp_path, 
     async def ignore(*_):
         pass
 
-    monkeypatch.setattr("router.batch.sender.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("router.frontends.batch.sender.FIRST_PAUSE", 0.001)
     source = write(tmp_path / "in", [request("a")])
     async with MockWorker(busy_at_first) as worker:
         async with gateway(worker, usage={"folder": str(tmp_path)}) as front:
@@ -170,7 +170,7 @@ async def test_a_stuck_disk_holds_up_no_request_and_drops_are_counted(tmp_path, 
         await eventually(entered.is_set)
         await asyncio.gather(*(front.worker_for(chat("hi")) for _ in range(19)))
         with monkeypatch.context() as patch:
-            patch.setattr(log, "PATIENCE", 0)
+            patch.setattr(log, "TIMEOUT", 0)
             metrics = (await front.http.get("/metrics")).text
         freed.set()
     assert 'prefixgate_dependency_up{dependency="usage_log"} 0.0' in metrics

@@ -2,7 +2,7 @@ import asyncio
 import time
 
 from router.accounting.metrics import AFTERLIFE
-from router.settings import Settings
+from router.settings.gateway import Settings
 from tests.mocks import MockWorker, chat, gateway, usage
 from tests.router.callers import LONG, emulated
 from tests.support import MODEL, eventually, metric, samples
@@ -59,5 +59,7 @@ async def test_queued_work_rises_with_the_queue_and_returns_to_zero():
         assert metric(found, "queued_work_seconds", model="mock") > 1
         streams.cancel()
         await asyncio.wait([streams])
-        await eventually(lambda: not front.gateway.pipeline.open)
+        await eventually(
+            lambda: not any(pool.open_requests() for pool in front.gateway.scheduler.pools.values())
+        )
         assert metric(await scraped(front), "queued_work_seconds", model="mock") == 0

@@ -9,7 +9,7 @@ import httpx
 import openai
 import pytest
 
-from router.batch.api import jobs, objects, store, upload
+from router.frontends.batch.api import objects, runs, store, upload
 from tests.mocks import MockWorker, chat, gateway
 from tests.support import eventually, free_port
 
@@ -148,7 +148,7 @@ async def test_a_stopped_batch_accounts_for_every_line(client, worker, monkeypat
 
 
 async def test_files_expire(worker, folder, monkeypatch):
-    monkeypatch.setattr(jobs, "SWEEP_INTERVAL", 0.01)
+    monkeypatch.setattr(runs, "SWEEP_INTERVAL", 0.01)
     async with gateway(worker, batch={"folder": str(folder)}) as front:
         client = front.openai
         kept = await put(client)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from router.batch import lines
-from router.batch.lines import read_body, scan
+from router.frontends.batch import lines
+from router.frontends.batch.lines import read_body, scan
 from router.protocol.errors import ApiError
 from tests.batches import request, write
 

@@ -1,8 +1,8 @@
-from router.batch.lane import Lane
-from router.batch.lines import Line
-from router.batch.plan import Item, leaders, plan
-from router.index.holdings import Shelf
-from router.scheduling.ledger import Target
+from router.frontends.batch.assignment import Assignment
+from router.frontends.batch.lines import Line
+from router.frontends.batch.plan import Item, leaders, plan
+from router.index.entries import Shelf
+from router.scheduling.target import Target
 from router.tokenizer.blocks import BlockHasher, pack_tokens
 from router.tokenizer.prompt import Prompt
 
@@ -36,12 +36,12 @@ def test_nothing_waits_where_nothing_is_shared():
     assert [(len(group), leaders(group)) for group in groups] == [(1, {})] * 8
 
 
-def test_a_lane_counts_a_prefix_once_and_leaves_room_for_other_traffic():
-    lane = Lane(Target("w", Shelf("w", 100)), 16)
+def test_an_assignment_counts_a_prefix_once_and_leaves_room_for_other_traffic():
+    assignment = Assignment(Target("w", Shelf("w", 100), "w"), 16)
     first, sibling, stranger = item((0, 1024), (1, 64)), item((0, 1024), (2, 64)), item((3, 1024))
-    lane.open(first)
-    assert lane.has_room(sibling) and not lane.has_room(stranger)
-    lane.target.charge(1, 0, 0)
-    assert not lane.has_room(sibling)
-    lane.close(first)
-    assert lane.has_room(stranger)
+    assignment.open(first)
+    assert assignment.has_room(sibling) and not assignment.has_room(stranger)
+    assignment.target.charge(1, 0, 0)
+    assert not assignment.has_room(sibling)
+    assignment.close(first)
+    assert assignment.has_room(stranger)

@@ -3,8 +3,10 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from router.batch.lines import scan
-from router.batch.runner import run_batch
+from router.frontends.batch.lines import scan
+from router.frontends.batch.runner import run_batch
+from router.frontends.batch.sender import Sender
+from router.settings.gateway import Settings
 from tests.batches import grouped, request, write
 from tests.mocks import MockWorker, chat, gateway, usage
 
@@ -46,13 +48,15 @@ async def test_each_prefix_is_computed_once_in_the_fleet(tmp_path, policy):
         return MockWorker(answer)
 
     async with caching() as a, caching() as b, gateway(a, b, policy=policy) as front:
-        totals, _ = await run(front, tmp_path, grouped(6, 4))
+        totals, results = await run(front, tmp_path, grouped(6, 4))
+        told = [each["body"]["usage"]["prefix_cached_tokens"] for each in results.values()]
+        assert sorted(told) == [0] * 6 + [900] * 18  # What was computed for a line is no hit.
         assert (totals.completed, totals.cached_tokens) == (24, 6 * 3 * 900)
         assert a.bodies and b.bodies and front.is_idle()
 
 
 async def test_unsorted_keeps_file_order_and_never_streams(tmp_path, monkeypatch):
-    monkeypatch.setattr("router.batch.runner.MOST_OPEN", 1)
+    monkeypatch.setattr("router.frontends.batch.runner.MOST_OPEN", 1)
     requests = [request(str(n), stream=True) for n in range(5)]
     async with MockWorker() as worker, gateway(worker) as front:
         _, results = await run(front, tmp_path, requests, sort=False)
@@ -87,6 +91,20 @@ async def test_groups_move_when_their_worker_leaves(tmp_path):
     assert (totals.completed, totals.failed) == (16, 0)
 
 
+async def test_a_batch_goes_on_when_its_models_last_worker_is_replaced(tmp_path):
+    async with MockWorker() as old, MockWorker() as new, MockWorker(model="other") as other:
+        async with gateway(old, other) as front:
+            old.gate.clear()
+            batch = asyncio.create_task(run(front, tmp_path, grouped(150, 2)))
+            await until(lambda: old.active)
+            front.gateway.reload(Settings(workers=[other.url]))
+            old.gate.set()
+            await until(lambda: old.name not in front.gateway.fleet.workers)
+            front.gateway.reload(Settings(workers=[other.url, new.url]))
+            totals, _ = await batch
+    assert (totals.completed, totals.failed) == (300, 0) and new.bodies
+
+
 async def test_interactive_requests_pass_a_batch_and_cancelling_ends_it(tmp_path):
     async def stall_batch(request, body):
         await asyncio.sleep(60 if "user" in body else 0)
@@ -103,16 +121,16 @@ async def test_interactive_requests_pass_a_batch_and_cancelling_ends_it(tmp_path
 
 @pytest.mark.parametrize("repeats", [0, 20])
 async def test_work_begins_before_all_are_hashed_if_none_share(tmp_path, monkeypatch, repeats):
-    monkeypatch.setattr("router.batch.survey.SAMPLE", 2)
+    monkeypatch.setattr("router.frontends.batch.survey.SAMPLE", 2)
     async with MockWorker() as worker, gateway(worker) as front:
-        preview, sent_by_then = front.gateway.pipeline.preview, []
+        preview, sent_by_then = Sender.preview, []
 
-        async def watched(exchange):
+        async def watched(sender, line):
             sent_by_then.append(len(worker.bodies))
             await asyncio.sleep(0.01)
-            return await preview(exchange)
+            return await preview(sender, line)
 
-        monkeypatch.setattr(front.gateway.pipeline, "preview", watched)
+        monkeypatch.setattr(Sender, "preview", watched)
         rows = grouped(200, 1)
         rows += [row | {"custom_id": f"again {row['custom_id']}"} for row in rows[:repeats]]
         totals, results = await run(front, tmp_path, rows)

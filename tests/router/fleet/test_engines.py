@@ -6,7 +6,7 @@ import pytest
 import redis
 from aiohttp import web
 
-from router.scheduling.ledger import Gauges
+from router.scheduling.target import Gauges
 from tests.mocks import MockWorker, chat, gateway, usage
 from tests.publisher import Publisher, removed, stored
 from tests.support import MODEL, RedisServer, eventually
@@ -53,7 +53,7 @@ async def shown(front):
 
 
 def target(front):
-    return next(iter(front.gateway.fleet.routes))
+    return next(iter(front.gateway.scheduler.targets.values()))
 
 
 def held(front):
@@ -70,7 +70,7 @@ ENGINES = {
     "vllm": ({"/metrics": VLLM_METRICS}, 32, 3200, Gauges(3, 2, 0.5)),
     "sglang": (
         {
-            "/get_server_info": SGLANG_INFO,
+            "/server_info": SGLANG_INFO,
             "/v1/loads": {"loads": [SGLANG_LOAD | {"max_total_num_tokens": 6400}]},
         },
         *(64, 6400, Gauges(3, 2, 0.5)),
@@ -184,7 +184,7 @@ async def test_events_set_the_prediction_and_a_new_process_starts_afresh():
             worker.pages["/metrics"] = VLLM_METRICS + "process_start_time_seconds 2\n"
             await eventually(lambda: held(front) == 32)
             worker.pages["/kv_event_sources"] = {}
-            await eventually(lambda: not target(front).shelf.spare)
+            await eventually(lambda: not target(front).shelf.exact)
 
 
 async def test_events_reach_redis_once_and_every_gateway(tmp_path):
@@ -192,14 +192,14 @@ async def test_events_reach_redis_once_and_every_gateway(tmp_path):
         async with (
             Publisher() as publisher,
             publishing_vllm(publisher) as worker,
-            gateway(worker, redis={"url": server.url}) as keeper,
+            gateway(worker, redis={"url": server.url}) as leader,
             gateway(worker, redis={"url": server.url}) as other,
         ):
             await publisher.subscribed()
             await publisher.send(stored([1, 2, 3, 4], TOKENS))
-            await eventually(lambda: held(keeper) == held(other) == 128)
+            await eventually(lambda: held(leader) == held(other) == 128)
             await publisher.send(removed(4), removed(3))
-            await eventually(lambda: held(keeper) == held(other) == 64)
+            await eventually(lambda: held(leader) == held(other) == 64)
             assert (await shown(other))["ranks"][0]["view"] == "exact"
             feed = str(client.xrange(next(client.scan_iter("*:feed"))))
     assert (feed.count("Confirmed"), feed.count("Evicted"), publisher.replays) == (1, 1, 1)

@@ -11,7 +11,7 @@ from lightkube.resources.discovery_v1 import EndpointSlice
 
 from router.fleet.discovery import kubernetes
 from router.fleet.discovery.slices import read_slices
-from router.fleet.settings import ServiceSettings
+from router.settings.workers import ServiceSettings
 from tests.mocks import DONE, MockWorker, chat, gateway
 from tests.router.callers import LONG
 from tests.router.fleet.test_membership import hold_streams, in_service

@@ -1,4 +1,4 @@
-"""Workers that join and leave: by a reload, by DNS and by the admin's orders."""
+"""Workers that join and leave: by a reload, by DNS and by the admin's overrides."""
 
 import asyncio
 import socket
@@ -8,9 +8,9 @@ import pytest
 from aiohttp import web
 
 from router.fleet.discovery import dns
-from router.fleet.roster import SPREAD, Order, Roster
-from router.fleet.settings import WorkerSettings
-from router.settings import Settings
+from router.fleet.roster import SPREAD, Override, Roster
+from router.settings.gateway import Settings
+from router.settings.workers import WorkerSettings
 from tests.mocks import DONE, MockWorker, chat, gateway
 from tests.router.callers import ADMIN, ADMIN_KEY, LONG, emulated
 from tests.support import eventually, free_port
@@ -56,7 +56,7 @@ async def test_a_draining_worker_finishes_its_streams_and_gets_no_more(by_admin)
         a.gate.set()
         assert all(reply.content.endswith(DONE) for reply in await streams)
         await eventually(lambda: a.name not in front.gateway.fleet.workers)
-        assert list(front.gateway.scheduler.ledger.targets) == [b.name]
+        assert list(front.gateway.scheduler.targets) == [b.name]
 
 
 async def test_a_worker_that_rejoins_with_streams_open_keeps_a_true_load():
@@ -119,8 +119,8 @@ async def test_a_drain_outlasts_reloads_and_adding_restores_the_configured_worke
             front.gateway.reload(front.gateway.settings)
             assert (await front.post(chat("hi"))).status_code == 503
             assert (await front.http.get("/ready")).status_code == 503
-            orders = await front.http.get("/admin/workers", headers=ADMIN)
-            assert orders.json() == {"added": {}, "drained": ["gpu"]}
+            overrides = await front.http.get("/admin/workers", headers=ADMIN)
+            assert overrides.json() == {"added": {}, "drained": ["gpu"]}
             assert (await add(front, url=f"{worker.url}/other", name="gpu")).status_code == 409
             assert (await add(front, url=worker.url, name="gpu")).status_code == 202
             await eventually(lambda: in_service(front))
@@ -134,14 +134,14 @@ async def test_a_drain_is_forgotten_once_no_source_lists_its_worker():
         roster = Roster(front.gateway.fleet, lambda: now)
         roster.set_source("dns", listing)
         roster.drain(worker.name)
-        rumour = dict(roster.orders)
+        rumour = dict(roster.overrides)
         now += 2 * SPREAD
         roster.forget_spent()
         assert roster.drained == {worker.name}
         roster.set_source("dns", [])
         roster.forget_spent()
         roster.merge(rumour)
-        assert not roster.orders
+        assert not roster.overrides
         roster.set_source("dns", listing)
         await eventually(lambda: in_service(front) == {worker.name})
 
@@ -149,8 +149,8 @@ async def test_a_drain_is_forgotten_once_no_source_lists_its_worker():
 async def test_the_latest_order_wins_whichever_is_heard_last():
     async with MockWorker() as worker, gateway() as front:
         roster, now = front.gateway.roster, time.time()
-        roster.merge({"w": Order(now + 100, worker.url)})
-        roster.merge({"w": Order(now, drain=True)})
+        roster.merge({"w": Override(now + 100, worker.url)})
+        roster.merge({"w": Override(now, drain=True)})
         assert roster.added == {"w": worker.url}
         roster.drain("w")
         assert (roster.added, roster.drained) == ({}, {"w"})
@@ -171,7 +171,7 @@ async def test_a_bad_order_is_refused_and_leaves_no_trace():
             reply = await add(front, **fields)
             assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
         assert (await drain(front, "absent")).status_code == 404
-        assert not front.gateway.roster.orders
+        assert not front.gateway.roster.overrides
 
 
 async def test_missed_probes_take_a_worker_out_but_keep_its_prefixes():

@@ -1,8 +1,8 @@
-"""Pins that the gateway keeps across its fleet."""
+"""Pinner that the gateway keeps across its fleet."""
 
 import pytest
 
-from router.settings import Settings
+from router.settings.gateway import Settings
 from tests.mocks import MockWorker, gateway
 from tests.router.callers import LONG, caller, emulated, tenant
 from tests.support import eventually
@@ -26,7 +26,7 @@ async def test_pins_follow_tenants_flushes_and_reloads():
 
     pins = [{"system": LONG, "tenants": ["a", "b", "c"]}, {"system": LONG, "model": "other"}]
     async with emulated() as url, gateway(url, tenants=TENANTS, pins=pins) as front:
-        [target] = front.gateway.fleet.routes
+        [target] = front.gateway.scheduler.targets.values()
         await eventually(lambda: settled(2))
         generation = target.shelf.generation
         await front.http.post(f"{url}/reset_prefix_cache")
@@ -50,7 +50,9 @@ async def test_a_refused_pin_is_logged_with_the_workers_reason(caplog):
 async def test_another_engine_is_warmed_once_and_a_new_worker_too():
     async with MockWorker() as first, MockWorker() as second:
         async with gateway(first, pins=[{"system": LONG}]) as front:
-            await eventually(lambda: all(t.shelf.size for t in front.gateway.fleet.routes))
+            await eventually(
+                lambda: all(t.shelf.size for t in front.gateway.scheduler.targets.values())
+            )
             workers = [first.url, second.url]
             front.gateway.reload(Settings(**dict(front.gateway.settings) | {"workers": workers}))
             await eventually(lambda: second.bodies)

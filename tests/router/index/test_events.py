@@ -2,19 +2,27 @@
 
 import asyncio
 import contextlib
+import time
 from itertools import product
 from random import Random
 
+import msgspec
 import pytest
 
-from router.index.events.mirror import Mirror
-from router.index.events.subscriber import Subscriber
-from router.index.events.wire import decode_batch
-from router.index.shared import SharedTree
+from router.fleet.subscriber import Subscriber
+from router.index.mirror import Mirror
+from router.index.rehash import TokenRehasher
+from router.protocol.events import decode_batch, encode_batch
+from router.replication.changes import decode_changes
+from router.replication.shared_tree import SharedTree
 from router.tokenizer.blocks import BlockHasher, pack_tokens
 from tests.publisher import Publisher, batch, removed, stored
 from tests.router.index.test_tree import audit
 from tests.support import eventually, free_port
+from worker.engine.scheduler import build_scheduler
+from worker.kv.events import watch
+from worker.kv.sequence import Sequence
+from worker.settings import WorkerOptions
 
 HASHER = BlockHasher(2)
 A, B, C = [1, 2, 3, 4], [5, 6, 7, 8], [1, 2, 9, 9]
@@ -29,7 +37,9 @@ class View:
     def __init__(self):
         self.tree = SharedTree(1000)
         self.shelf = self.tree.shelf("w")
-        self.mirror = Mirror(self.tree, self.shelf, HASHER, "base")
+        self.mirror = Mirror(
+            self.tree, self.shelf, 2, TokenRehasher(HASHER, "base"), time.monotonic
+        )
 
     def hear(self, *events):
         self.mirror.apply(decode_batch(batch(*events)))
@@ -57,14 +67,13 @@ def view():
     return View()
 
 
-@pytest.mark.parametrize("encode", [dict, lambda event: list(event.values())], ids=["map", "array"])
 @pytest.mark.parametrize("names", [(2**64 - 1, 7), (-5, -(2**63)), (b"a" * 32, b"b" * 32)])
-def test_blocks_are_stored_removed_and_cleared(view, encode, names):
-    view.hear(encode(stored(names[:1], A)), encode(stored(names[1:], B, names[0])))
+def test_blocks_are_stored_removed_and_cleared(view, names):
+    view.hear(stored(names[:1], A), stored(names[1:], B, names[0]))
     assert view.held(A + B) == 2
-    view.hear(encode({"type": "Novel", "size": 1}), encode(removed(names[1])))
+    view.hear({"type": "Novel", "size": 1}, removed(names[1]))
     assert view.held(A + B) == 1
-    view.hear(encode({"type": "AllBlocksCleared"}))
+    view.hear({"type": "AllBlocksCleared"})
     assert view.shelf.size == 0
 
 
@@ -80,6 +89,37 @@ def test_a_block_is_held_until_its_last_copy_goes(view, copy):
     assert view.held(A) == 1
     view.hear(removed(1, medium=copy.get("medium", "GPU")))
     assert view.held(A) == 0
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_gateway_knows_which_blocks_are_below_the_device(view, seed):
+    """Against the real worker's tiers, whose every change is an event."""
+    rng, other = Random(seed), View()
+    options = WorkerOptions(model="m", block_size=4, host_cache_tokens=48)
+    scheduler, tokens, events = build_scheduler(options, cache_tokens=24), {}, []
+    watch(scheduler.tables, events.append, lambda writer, a, b: (tokens[writer][a:b], ""))
+    prompts = [[*a, *b, *c] for a, b, c in product((A, B), repeat=3)]
+    own_hashes = {tuple(p): BlockHasher(4).chain(b"root", pack_tokens(p)) for p in prompts}
+    view.mirror.begin()
+    for now in range(60):
+        prompt = rng.choice(prompts)
+        sequence = Sequence(len(prompt) + 1, 1, own_hashes[tuple(prompt)])
+        tokens[sequence] = prompt
+        scheduler.add(sequence)
+        while step := scheduler.plan():
+            scheduler.advance(step)
+        view.mirror.apply(decode_batch(encode_batch(events, now)))
+        events.clear()
+        view.tree.post_confirmed()
+        for change in decode_changes(msgspec.msgpack.encode(view.tree.outbox)):
+            other.tree.apply("leader", change, now)
+        view.tree.outbox.clear()
+        for each, (prompt, own) in product((view, other), own_hashes.items()):
+            audit(each.tree)
+            held, on_device = scheduler.tiers.peek(own), scheduler.cache.peek(own)
+            below = each.tree.below_device(each.shelf, hashes(prompt)) // 2
+            assert (each.held(prompt), below) == (held, held - on_device)
+    assert scheduler.tiers.loaded_pages
 
 
 def test_a_tier_larger_than_the_described_cache_is_kept(view):
@@ -122,9 +162,9 @@ def test_only_blocks_that_can_be_named_are_stored(view, event, blocks):
 
 def test_an_eviction_spares_only_what_a_request_will_compute_again(view):
     view.hear(stored([1, 2], A + B))
-    claim = view.tree.claim(view.shelf, hashes(A), 0)
+    lock = view.tree.lock(view.shelf, hashes(A), 0)
     view.hear(removed(2), removed(1))
-    view.tree.release(claim, 0, 0)
+    view.tree.unlock(lock, 0, 0)
     assert view.held(A + B) == 1
 
 
@@ -157,14 +197,14 @@ def test_the_tree_and_another_gateways_copy_equal_the_engines_cache(view, seed):
     for now in range(150):
         prompt = rng.choice(prompts)[: rng.randint(1, 12)]
         if rng.random() < 0.7:  # The rest goes round the gateway.
-            view.tree.release(view.tree.claim(view.shelf, hashes(list(prompt)), now), 0, now)
+            view.tree.unlock(view.tree.lock(view.shelf, hashes(list(prompt)), now), 0, now)
         view.hear(*engine.serve(prompt))
         expected = [engine.held(prompt) for prompt in prompts]
         assert [view.held(list(prompt)) for prompt in prompts] == expected
         if rng.random() < 0.3:
             view.tree.post_confirmed()
             while view.tree.outbox:
-                other.tree.apply("keeper", view.tree.outbox.pop(0), now)
+                other.tree.apply("leader", view.tree.outbox.pop(0), now)
             assert [other.held(list(prompt)) for prompt in prompts] == expected
 
 
@@ -177,19 +217,19 @@ async def test_a_late_start_and_a_gap_are_replayed_once(view, topic_in_replay):
             engine.lose(removed(1), stored([2], B))
             await engine.send(stored([3], C, parent=2))
             await eventually(lambda: view.held(B + C) == 2)
-    assert view.shelf.spare and not view.held(A)
+    assert view.shelf.exact and not view.held(A)
 
 
 async def test_a_gap_without_replay_makes_the_view_approximate_until_a_clearing(view, caplog):
     async with Publisher() as engine, view.following(engine, replay=False):
         await engine.send(stored([1], A))
-        await eventually(lambda: view.shelf.spare)
+        await eventually(lambda: view.shelf.exact)
         engine.lose(removed(1))
         await engine.send(stored([2], B))
         await eventually(lambda: view.held(B))
-        assert not view.shelf.spare and "events 1 to 1 cannot be had" in caplog.text
+        assert not view.shelf.exact and "events 1 to 1 cannot be had" in caplog.text
         await engine.send({"type": "AllBlocksCleared"})
-        await eventually(lambda: view.shelf.spare and not view.shelf.size)
+        await eventually(lambda: view.shelf.exact and not view.shelf.size)
 
 
 async def test_a_restart_empties_the_view_even_straight_after_a_replay(view):
@@ -200,7 +240,7 @@ async def test_a_restart_empties_the_view_even_straight_after_a_replay(view):
             engine.history.clear()
             await engine.send(stored([1], B))
             await eventually(lambda: view.held(B))
-    assert view.shelf.spare and not view.held(A)
+    assert view.shelf.exact and not view.held(A)
 
 
 async def test_an_engine_that_dials_is_heard_and_a_malformed_event_is_survived(view, caplog):
@@ -209,4 +249,4 @@ async def test_an_engine_that_dials_is_heard_and_a_malformed_event_is_survived(v
         await engine.send({"type": "BlockStored"})
         await engine.send(stored([1], A))
         await eventually(lambda: view.held(A))
-    assert not view.shelf.spare and "unknown form" in caplog.text
+    assert not view.shelf.exact and "unknown form" in caplog.text

@@ -3,8 +3,9 @@ from collections import OrderedDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.index import snapshot
 from router.index.tree import PrefixTree
+from router.protocol.events import Tier
+from router.replication import snapshot
 from router.tokenizer.blocks import BlockHasher, count_blocks, hash_at, pack_tokens
 
 examples = settings(max_examples=200)
@@ -16,7 +17,7 @@ def hashes(tokens):
 
 
 def serve(tree, shelf, tokens, now=0.0, output=0):
-    tree.release(tree.claim(shelf, hashes(tokens), now), output, now)
+    tree.unlock(tree.lock(shelf, hashes(tokens), now), output, now)
 
 
 def held(tree, shelf, tokens):
@@ -29,11 +30,11 @@ def audit(tree):
     for shelf in tree.shelves.values():
         mine = {node: node.holders[shelf] for node in nodes if shelf in node.holders}
         assert shelf.size == sum(n.end - n.start + h.output for n, h in mine.items())
-        assert shelf.claimed == sum(n.end - n.start for n, h in mine.items() if h.claims)
-        assert set(shelf.released) <= set(mine)
-        for node, hold in mine.items():
-            assert hold.below == sum(child in mine for child in node.children.values())
-            assert hold.below or hold.claims or node in shelf.released
+        assert shelf.claimed == sum(n.end - n.start for n, h in mine.items() if h.locks)
+        assert set(shelf.lru) <= set(mine)
+        for node, entry in mine.items():
+            assert entry.held_children == sum(child in mine for child in node.children.values())
+            assert entry.held_children or entry.locks or node in shelf.lru
 
 
 class PlainLru:
@@ -72,17 +73,20 @@ def test_overlapping_requests_keep_the_books_and_the_saved_copy_right(data):
     tree.changed = {}
     for now in range(data.draw(st.integers(0, 40))):
         shelf = tree.shelf(data.draw(st.sampled_from("ab")))
-        action = data.draw(st.sampled_from(["claim", "claim", "release", "release", "expire"]))
-        if action == "claim":
-            running.append(tree.claim(shelf, hashes(data.draw(prompts)), now))
-        elif action == "release" and running:
-            claim = running.pop(data.draw(st.integers(0, len(running) - 1)))
-            tree.release(claim, data.draw(st.none() | st.integers(0, 3)), now)
+        action = data.draw(st.sampled_from(["lock", "lock", "unlock", "unlock", "expire", "move"]))
+        if action == "lock":
+            running.append(tree.lock(shelf, hashes(data.draw(prompts)), now))
+        elif action == "unlock" and running:
+            lock = running.pop(data.draw(st.integers(0, len(running) - 1)))
+            tree.unlock(lock, data.draw(st.none() | st.integers(0, 3)), now)
+        elif action == "move":
+            start, tier = data.draw(st.integers(0, 5)), data.draw(st.sampled_from(Tier))
+            tree.set_tier(shelf, hashes(data.draw(prompts)), start, tier)
         else:
             tree.expire(shelf, now - 5)
         audit(tree)
-        for claim in running:
-            assert tree.match(claim.node.prefix()).get(claim.shelf, 0) == claim.node.end
+        for lock in running:
+            assert tree.match(lock.node.prefix()).get(lock.shelf, 0) == lock.node.end
         saved |= {name: node and snapshot.save_node(node, 0) for name, node in tree.changed.items()}
         tree.changed.clear()
 
@@ -96,8 +100,8 @@ def test_overlapping_requests_keep_the_books_and_the_saved_copy_right(data):
         before, after = (t.match(node.prefix()).items() for t in (tree, copy))
         assert {s.name: n for s, n in before} == {s.name: n for s, n in after}
 
-    for claim in running:
-        tree.release(claim, 0, 50)
+    for lock in running:
+        tree.unlock(lock, 0, 50)
     for shelf in tree.shelves.values():
         assert shelf.size <= shelf.capacity
         tree.expire(shelf, 100)

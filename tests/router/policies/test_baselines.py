@@ -5,18 +5,18 @@ from collections import Counter
 import pytest
 
 from router.policies import POLICIES, find_policy
-from router.scheduling.ledger import Gauges
+from router.scheduling.target import Gauges
 from tests.mocks import MockWorker, chat, gateway
-from tests.router.fleet_model import Desk, prompt
+from tests.router.fleet_model import Rig, prompt
 
 DOCUMENT = prompt(doc=8000)
 QUESTION = prompt(doc=8000, q=1000)
 
 
 def warmed(policy, **options):
-    desk = Desk(policy, **options)
-    desk.serve(DOCUMENT, only="A")
-    return desk
+    rig = Rig(policy, **options)
+    rig.serve(DOCUMENT, only="A")
+    return rig
 
 
 @pytest.mark.parametrize(
@@ -36,62 +36,62 @@ def warmed(policy, **options):
     ],
 )
 def test_the_load_at_which_a_policy_leaves_the_holder(policy, load_on_holder, stays):
-    desk = warmed(policy)
-    desk.load("A", **load_on_holder)
-    assert (desk.serve(QUESTION) == "A") == stays
+    rig = warmed(policy)
+    rig.load("A", **load_on_holder)
+    assert (rig.serve(QUESTION) == "A") == stays
 
 
 def test_sglang_ignores_a_match_of_under_three_tenths():
-    desk = warmed("sglang")
-    desk.load("A", requests=1)
-    assert desk.serve(prompt(doc=8000, q=19_000)) != "A"
+    rig = warmed("sglang")
+    rig.load("A", requests=1)
+    assert rig.serve(prompt(doc=8000, q=19_000)) != "A"
 
 
 def test_sglang_as_shipped_stays_with_a_worker_that_has_evicted():
-    desk = warmed("sglang-shipped", cache_tokens=10_000)
-    desk.serve(prompt(other=10_000), only="A")
-    desk.load("A", requests=5)
-    assert desk.held_by("A", QUESTION) == 0
-    assert desk.serve(QUESTION) == "A"
+    rig = warmed("sglang-shipped", cache_tokens=10_000)
+    rig.serve(prompt(other=10_000), only="A")
+    rig.load("A", requests=5)
+    assert rig.held_by("A", QUESTION) == 0
+    assert rig.serve(QUESTION) == "A"
 
 
 def test_llm_d_scores_trade_a_match_against_the_engines_gauges():
-    desk = warmed("llm-d-a")
-    desk.scheduler.observe(desk.targets["A"], Gauges(waiting=3, cache_use=0.3))
-    assert desk.serve(QUESTION) == "A"
-    desk.scheduler.observe(desk.targets["A"], Gauges(waiting=3, cache_use=0.6))
-    assert desk.serve(prompt(doc=8000, r=1000)) != "A"
+    rig = warmed("llm-d-a")
+    rig.scheduler.observe(rig.targets["A"], Gauges(waiting=3, cache_use=0.3))
+    assert rig.serve(QUESTION) == "A"
+    rig.scheduler.observe(rig.targets["A"], Gauges(waiting=3, cache_use=0.6))
+    assert rig.serve(prompt(doc=8000, r=1000)) != "A"
 
 
 def test_dynamo_counts_a_prefix_in_use_once():
-    desk = Desk("dynamo", "AB")
-    desk.scheduler.first_token(desk.submit(DOCUMENT, only="A"))
-    desk.serve(DOCUMENT, only="B")
-    desk.load("B", prefill=100)
-    assert desk.serve(QUESTION) == "A"
+    rig = Rig("dynamo", "AB")
+    rig.first_token(rig.submit(DOCUMENT, only="A"))
+    rig.serve(DOCUMENT, only="B")
+    rig.load("B", prefill=100)
+    assert rig.serve(QUESTION) == "A"
 
 
 def test_dynamos_queue_starts_the_shortest_prefill_first():
-    desk = Desk("dynamo-queue", "A")
+    rig = Rig("dynamo-queue", "A")
     first, long, short = (
-        desk.submit(prompt(**{k: n})) for k, n in {"x": 9000, "y": 30_000, "z": 9500}.items()
+        rig.submit(prompt(**{k: n})) for k, n in {"x": 9000, "y": 30_000, "z": 9500}.items()
     )
-    assert long.held and short.held
-    desk.scheduler.first_token(first)
-    assert long.held and short.placement
+    assert long.waiting and short.waiting
+    rig.first_token(first)
+    assert long.waiting and short.reservation
 
 
 def test_consistent_hashing_sticks_until_its_bound():
-    desk = Desk("consistent-hash")
-    assert len({desk.serve(prompt(doc=8000, q=100 * n)) for n in range(10)}) == 1
-    spread = Counter(desk.submit(QUESTION).placement.target.name for _ in range(120))
+    rig = Rig("consistent-hash")
+    assert len({rig.serve(prompt(doc=8000, q=100 * n)) for n in range(10)}) == 1
+    spread = Counter(rig.submit(QUESTION).reservation.target.name for _ in range(120))
     assert max(spread.values()) == 51  # It is passed over once it has more than 1.25 * 120 / 3.
 
 
 def test_power_of_two_never_takes_the_busiest():
-    desk = Desk("power-of-two")
-    desk.load("A", requests=1)
-    assert {desk.serve(QUESTION) for _ in range(50)} == {"B", "C"}
+    rig = Rig("power-of-two")
+    rig.load("A", requests=1)
+    assert {rig.serve(QUESTION) for _ in range(50)} == {"B", "C"}
 
 
 @pytest.mark.parametrize("policy", [*POLICIES, "tests.documented_policy:Sticky"])

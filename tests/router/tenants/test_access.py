@@ -6,7 +6,7 @@ import httpx
 import pytest
 from redis.asyncio import Redis
 
-from router.settings import Settings
+from router.settings.gateway import Settings
 from tests.mocks import MockWorker, chat, gateway
 from tests.router.callers import ADMIN, ADMIN_KEY, LONG, bearer, caller, emulated, key, tenant
 from tests.support import MODEL, RedisServer, eventually

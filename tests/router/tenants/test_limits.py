@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from router.protocol.errors import ApiError
-from router.settings import Settings
+from router.settings.gateway import Settings
 from router.tenants.directory import Directory
 from router.tenants.tenant import Spending
 from tests.mocks import MockWorker, chat, gateway, usage
@@ -50,7 +50,7 @@ def test_other_gateways_count_until_they_fall_silent():
     tenants.hear({})
     account.admit(0)
     tenants.hear({"other": {}})
-    assert tenants.hear({"other": {"a": Spending(0, 5, 0, 1.5)}}) == {"a": 1.5}
+    tenants.hear({"other": {"a": Spending(0, 5)}})
     assert wait_asked(account, 0) == 10
 
 
@@ -118,9 +118,9 @@ async def test_a_trickled_body_loses_its_slot_and_its_connection():
 async def test_priority_is_capped_and_kept_from_the_engine(monkeypatch):
     tenants = [tenant("a", max_priority=3)]
     async with MockWorker() as worker, gateway(worker, tenants=tenants) as front:
-        scheduler, seen = front.gateway.scheduler, []
-        submit = scheduler.submit
-        monkeypatch.setattr(scheduler, "submit", lambda j: (seen.append(j.priority), submit(j)))
+        pool, seen = front.gateway.scheduler.pools["mock"], []
+        submit = pool.submit
+        monkeypatch.setattr(pool, "submit", lambda j, f: seen.append(j.priority) or submit(j, f))
         for asked in ("99", "2", "-5", "high"):
             headers = caller("a") | {"x-prefixgate-priority": asked}
             reply = await front.post(chat("hi", priority=-100), headers=headers)

@@ -36,6 +36,8 @@ AttentionInterface.register(ATTENTION, paged_attention)
 
 
 class PagedModel:
+    """A model's weights and its KV pages, on one device."""
+
     def __init__(
         self, options: WorkerOptions, module: Any = None, kernel: bool | None = None
     ) -> None:

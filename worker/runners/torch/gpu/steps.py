@@ -18,7 +18,9 @@ Logits = Callable[[Tensor, Tensor, Tensor, KernelBatch], Tensor]
 
 
 class KernelSteps:
-    """Triton and graphs use the current device, so each method makes that the store's."""
+    """Computes steps with our Triton kernel, and decodes with CUDA graphs.
+
+    Triton and graphs use the current device, so each method makes that the store's."""
 
     def __init__(self, module: Any, logits: Logits, store: Tensor, options: WorkerOptions) -> None:
         self._module, self._logits, self._options = module, logits, options

@@ -1,0 +1,77 @@
+"""What sets one API apart from another on the one request path."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import msgspec
+
+from router.apis.editor import AnswerEditor, Edits
+from router.protocol.errors import ApiError
+from router.protocol.request import Fields
+from router.protocol.sse import encode_event
+from router.protocol.usage import whole_number
+
+CACHE_SKIPPING_FIELDS = ("prompt_logprobs", "echo", "truncate_prompt_tokens")
+
+
+class Asked(msgspec.Struct, frozen=True):
+    """What the gateway reads from a request, apart from its prompt."""
+
+    streamed: bool = False
+    max_tokens: int | None = None
+    reads_cache: bool = False
+    """Whether the engine will reuse the prefix that the gateway sees."""
+    changes: Fields = {}
+    """To the body, on its way to any worker."""
+    wants_usage: bool = False
+    choices: int = 1
+    previous_response: object = None
+    """The id of a stored response that its prompt goes on from."""
+
+
+class Codec(ABC):
+    """Reads one API's requests, edits its answers, and writes errors as its clients expect."""
+
+    templated: ClassVar[bool] = True
+    """Whether the prompt goes through the chat template."""
+    universal: ClassVar[bool] = False
+    """Whether every worker serves it. If not, a 404 may mean that this one does not."""
+    salted_by: ClassVar[tuple[str, ...] | None] = ("vllm",)
+    """The engines known to honour `cache_salt` here. None for all that have salts."""
+    stores_responses: ClassVar[bool] = False
+    """Whether an answer has an id that a later request may continue from."""
+    computes: ClassVar[bool] = True
+    generates: ClassVar[bool] = True
+    """These two are as in a `Job`."""
+    one_token: ClassVar[Fields | None] = None
+    """The changes that make a request stop after its prefill, where the API has any."""
+
+    def read(self, fields: Fields) -> Asked:
+        """Raises only for what the gateway cannot serve. The rest is for the worker to check."""
+        limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
+        return Asked(
+            streamed=bool(fields.get("stream")),
+            max_tokens=whole_number(limit or fields.get("max_output_tokens")),
+            # Asking for zero logprobs is still asking.
+            reads_cache=self.generates
+            and all(fields.get(n) is None or fields[n] is False for n in CACHE_SKIPPING_FIELDS),
+        )
+
+    @abstractmethod
+    def prompt_fields(self, fields: Fields) -> Fields | None:
+        """The request as the prompt reader takes it, or None if it has no prefix to route by."""
+
+    @abstractmethod
+    def editor(self, asked: Asked, edits: Edits) -> AnswerEditor:
+        """For one attempt's answer."""
+
+    def error_body(self, error: ApiError) -> bytes:
+        return error.body()
+
+    def error_event(self, error: ApiError) -> bytes:
+        """The event that ends a stream, and makes the API's clients raise."""
+        return encode_event(error.payload())
+
+    def worker_error(self, status: int, body: bytes) -> bytes:
+        """A worker's own error, as this API's clients can read it."""
+        return body

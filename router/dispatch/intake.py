@@ -1,0 +1,140 @@
+"""From a request's body to the frozen request that the rest of the path reads."""
+
+import math
+import re
+import secrets
+import time
+
+from router.apis import CODECS
+from router.apis.codec import Asked, Codec
+from router.dispatch.request import Call, Request
+from router.fleet.catalog import ServedModel
+from router.fleet.fleet import Fleet
+from router.protocol.errors import ApiError, prompt_too_long
+from router.protocol.request import ABSENT, Fields
+from router.protocol.usage import BYTES_PER_TOKEN
+from router.scheduling.job import BACKGROUND, Job
+from router.settings.gateway import Settings
+from router.tenants.directory import Directory
+from router.tenants.isolation import tenant_salt
+from router.tenants.response_ids import ResponseIds
+from router.tenants.tenant import Tenant
+from router.tokenizer.prompt import Prompt
+
+CACHE_KEY_FIELDS = ("extra_key", "lora_path")
+
+_is_priority = re.compile(rb"-?\d{1,2}").fullmatch
+_inline_media = re.compile(rb'"data:[\w/+.\\-]{1,64};base64,[\w+/=\\]*').finditer
+
+
+class Intake:
+    """Reads requests: their model, their prompt's hashes, and what keeps their tenant apart."""
+
+    def __init__(self, fleet: Fleet, tenants: Directory, settings: Settings) -> None:
+        self._fleet, self._tenants, self._secret = fleet, tenants, settings.secret_bytes
+        self._own_secret = secrets.token_bytes()
+
+    def find_model(self, fields: Fields) -> ServedModel:
+        if not isinstance(name := fields.get("model"), str | None):
+            raise ApiError(400, "`model` must be a string.", param="model")
+        return self._fleet.catalog.find(name)
+
+    async def read(
+        self, call: Call, tenant: Tenant, body: bytes, fields: Fields, served: ServedModel
+    ) -> Request:
+        """`fields` is `body`, parsed. Nothing is sent or charged."""
+        codec = CODECS[call.path]
+        asked, (salt, changes) = codec.read(fields), self._isolation(tenant, codec, fields)
+        changes |= asked.changes
+        batch = call.batch
+        prompt = (batch and batch.prompt) or await self._prompt(
+            codec, asked, body, fields, served, salt
+        )
+        if prompt.exact and asked.reads_cache and fields.get("truncation") != "auto":
+            _check_length(prompt.tokens, served)
+        ids = self._response_ids(tenant) if codec.stores_responses else None
+        home = batch and batch.home
+        if ids and asked.previous_response:  # It is stored in the worker that made it.
+            targets = self._fleet.scheduler.targets
+            changes["previous_response_id"], name = ids.trace(asked.previous_response, targets)
+            home = targets[name]
+        job = Job(
+            prompt,
+            time.monotonic(),
+            model=served.name,
+            max_tokens=asked.max_tokens,
+            computes=codec.computes,
+            generates=codec.generates,
+            reads_cache=asked.reads_cache,
+            streamed=asked.streamed,
+            size=len(body),
+            tenant=tenant.name,
+            priority=BACKGROUND if batch else _priority(call, tenant),
+            home=home or None,
+            pinned=bool(asked.previous_response),
+            avoid=frozenset() if codec.universal else self._fleet.lacking(call.path),
+            prefill_first=bool(batch and batch.on_prefilled and codec.one_token),
+        )
+        return Request(call, codec, asked, body, changes, salt, ids, served.pool, job)
+
+    async def _prompt(
+        self,
+        codec: Codec,
+        asked: Asked,
+        body: bytes,
+        fields: Fields,
+        served: ServedModel,
+        salt: str | None,
+    ) -> Prompt:
+        if (readable := codec.prompt_fields(fields)) is None:
+            return Prompt(_guess_tokens(body) if codec.computes else 0, b"", exact=False)
+        weights = served.model.cache_name if served.model else fields.get("model") or ""
+        namespace = (weights, salt or str(fields.get("cache_salt") or ""), *_other_keys(fields))
+        reader = self._fleet.readers.get(served.model)
+        prompt = await reader.read(readable, codec.templated, namespace, _worth_reading(served))
+        # What follows a stored response is no prefix, but its size is still the work to be done.
+        return Prompt(prompt.tokens, b"", exact=False) if asked.previous_response else prompt
+
+    def _isolation(self, tenant: Tenant, codec: Codec, fields: Fields) -> tuple[str | None, Fields]:
+        """Where there are tenants: this one's salt, and the fields that it may not set."""
+        if not self._tenants.isolating:
+            return None, {}
+        changes: Fields = {}
+        if "priority" in fields:  # It would let a tenant jump the engine's own queue.
+            changes["priority"] = ABSENT
+        if codec.stores_responses:  # With it, vLLM lets a client pick any id.
+            changes["request_id"] = ABSENT
+        group = tenant.settings.cache_group or tenant.name
+        return tenant_salt(self._secret, group, fields.get("cache_salt")), changes
+
+    def _response_ids(self, tenant: Tenant) -> ResponseIds:
+        secret = self._secret or (self._own_secret if self._tenants.isolating else b"")
+        return ResponseIds(secret, tenant.name)
+
+
+def _priority(call: Call, tenant: Tenant) -> int:
+    if not _is_priority(call.priority):
+        raise ApiError(400, "x-prefixgate-priority must be a whole number from -99 to 99.")
+    return min(int(call.priority), tenant.settings.max_priority)
+
+
+def _guess_tokens(body: bytes) -> int:
+    """An inline image has many bytes and few tokens."""
+    media = sum(found.end() - found.start() for found in _inline_media(body))
+    return (len(body) - media) // BYTES_PER_TOKEN
+
+
+def _other_keys(fields: Fields) -> list[str]:
+    return [f"{name}={fields[name]!r}" for name in CACHE_KEY_FIELDS if fields.get(name)]
+
+
+def _worth_reading(served: ServedModel) -> float:
+    """Enough tokens to tell most clients by how much their prompt is too long."""
+    return 2 * ((served.model and served.model.context_tokens) or math.inf)
+
+
+def _check_length(tokens: int, served: ServedModel) -> None:
+    # Near the limit the worker decides: its count is the one that matters.
+    limit = served.model.context_tokens if served.model else None
+    if limit and tokens > limit + limit // 16:
+        raise prompt_too_long(tokens, limit, at_least=tokens > _worth_reading(served))

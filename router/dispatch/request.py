@@ -1,0 +1,51 @@
+"""A request: as its frontend found it, and once it has been read."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from router.apis.codec import Asked, Codec
+from router.protocol.request import Fields
+from router.scheduling.job import Job
+from router.scheduling.pool import Pool
+from router.scheduling.target import Target
+from router.tenants.response_ids import ResponseIds
+from router.tokenizer.prompt import Prompt
+
+
+class BatchHints(NamedTuple):
+    """What a batch has settled about one of its requests."""
+
+    prompt: Prompt | None = None
+    home: Target | None = None
+    on_prefilled: Callable[[], None] | None = None
+    """Where others wait for its prefix: called as soon as a worker has computed that."""
+
+
+class Call(msgspec.Struct, frozen=True):
+    """What is known of a request before its body."""
+
+    path: str
+    id: str
+    arrived: float
+    trace_headers: dict[str, str] = {}
+    priority: bytes = b"0"
+    """As the client wrote it."""
+    batch: BatchHints | None = None
+
+
+class Request(msgspec.Struct, frozen=True):
+    """All that its attempts need to know. Nothing changes it once `Intake` has made it."""
+
+    call: Call
+    codec: Codec
+    asked: Asked
+    body: bytes
+    changes: Fields
+    """To the body, on its way to any worker."""
+    salt: str | None
+    """Set where tenants are kept apart."""
+    response_ids: ResponseIds | None
+    pool: Pool
+    job: Job

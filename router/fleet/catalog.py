@@ -1,0 +1,100 @@
+"""The model names that the fleet serves, and the pool behind each."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from router.fleet.engines.base import Model
+from router.fleet.worker import Worker
+from router.protocol.errors import ApiError, unknown_model
+from router.scheduling.pool import Pool
+from router.scheduling.scheduler import FleetScheduler
+from router.scheduling.target import Target
+
+ANY_MODEL = ""
+
+
+class ServedModel(NamedTuple):
+    """A name that requests may give."""
+
+    name: str
+    model: Model | None
+    """None for the requests that only workers which name no model can take."""
+    pool: Pool
+
+
+class Catalog:
+    """Finds a request's pool by its model's name, and keeps the pools' members up to date.
+
+    A model whose last worker has left is remembered for a while, so that its clients are told to
+    try again. Workers that name no model are in every pool, and take names that nobody lists.
+    """
+
+    def __init__(self, scheduler: FleetScheduler) -> None:
+        self._scheduler = scheduler
+        self.listed: dict[str, Model] = {}
+        """The models that some worker lists now, in service or not."""
+        self._served: dict[str, ServedModel] = {}
+        self._any = ServedModel(ANY_MODEL, None, scheduler.pool(ANY_MODEL))
+        self._deserted_since: dict[Pool, float] = {}
+
+    def find(self, name: str | None) -> ServedModel:
+        if name is None and len(self.listed) > 1:
+            raise ApiError(400, f"Name a model: one of {', '.join(self.listed)}.", param="model")
+        if served := self._served.get(next(iter(self.listed), "") if name is None else name):
+            return served
+        if name is not None and self.listed and not self._any.pool.targets:
+            raise unknown_model(name, list(self.listed))
+        return self._any
+
+    def targets(self, name: str) -> Sequence[Target]:
+        """The workers in service that can take a model's requests."""
+        served = self._served.get(name, self._any)
+        return served.pool.context.members.get(served.name, ())
+
+    def regroup(self, workers: Iterable[Worker]) -> None:
+        """Called whenever a worker's models, ranks or health have changed."""
+        known = [worker for worker in workers if worker.engine]
+        self.listed = {}
+        for worker in known:
+            for model in worker.models:
+                self.listed[model.name] = model
+                self._served[model.name] = ServedModel(model.name, model, self._pool(model, worker))
+        self._forget_unloaded()
+        members: dict[Pool, dict[str, list[Target]]] = {}
+        everything = [*self._served.values(), self._any]
+        for worker in known:
+            if not worker.problem:
+                for name, _, pool in [self._served[m.name] for m in worker.models] or everything:
+                    members.setdefault(pool, {}).setdefault(name, []).extend(worker.targets)
+        for pool in list(self._scheduler.pools.values()):
+            pool.set_members(members.get(pool, {}))
+
+    def forget_deserted(self, seconds: float) -> None:
+        """Drop the models that no worker has listed for this long, and their pools."""
+        before, pools = self._scheduler.clock() - seconds, self._scheduler.pools
+        for name, pool in list(pools.items()):
+            deserted = self._deserted_since.get(pool, before) < before
+            if deserted and not (pool.queue or pool.running):
+                del pools[name], self._deserted_since[pool]
+                self._served = {
+                    n: each for n, each in self._served.items() if each.pool is not pool
+                }
+
+    def _pool(self, model: Model, worker: Worker) -> Pool:
+        """A name stays in its pool. A new one joins those on the same weights, if there are any."""
+        for relative in (model, *(other for other in worker.models if other.base == model.base)):
+            if served := self._served.get(relative.name):
+                return served.pool
+        return self._scheduler.pool(model.name)
+
+    def _forget_unloaded(self) -> None:
+        """An adapter or alias that a live pool no longer lists is gone, and not just away."""
+        live = {self._served[name].pool for name in self.listed}
+        self._served = {
+            name: served
+            for name, served in self._served.items()
+            if name in self.listed or served.pool not in live
+        }
+        now, since = self._scheduler.clock(), self._deserted_since
+        deserted = {served.pool for served in self._served.values()} - live
+        self._deserted_since = {pool: since.get(pool, now) for pool in deserted}

@@ -1,0 +1,108 @@
+"""The inference routes, as plain ASGI: a framework would cost more than all the rest."""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import Awaitable
+
+from starlette.types import Receive, Scope, Send
+
+from router.apis import CODECS
+from router.dispatch.client import Reply
+from router.dispatch.dispatch import Dispatch
+from router.dispatch.failures import error_reply
+from router.dispatch.request import Call
+from router.gateway import Gateway
+from router.protocol.asgi import EVENT_STREAM, Header, read_body, respond, while_connected
+from router.protocol.errors import ApiError, ClientLeft
+from router.protocol.keys import presented_key
+from router.scheduling.plan import Reservation
+
+HANG_UP = (b"connection", b"close")
+
+_is_plain_id = re.compile(rb"[\w.:-]{1,128}").fullmatch
+
+
+async def serve_http(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
+    """Answer a POST to one of the paths in `CODECS`."""
+    call = gateway.accounts.open(_call(scope))
+    client, dispatch = _HttpClient(call, send), Dispatch(gateway.dispatcher, call)
+    refusal = None
+    try:
+        with dispatch:
+            dispatch.admit(gateway.tenants.authenticate(presented_key(scope)))
+            body = await _receive(gateway, scope, receive)
+            await while_connected(receive, dispatch.serve(body, client))
+    except ApiError as error:
+        refusal = error.with_traceback(None)
+    except ClientLeft:
+        pass
+    finally:
+        gateway.accounts.close(dispatch.outcome)
+    if refusal:  # The tenant's slot is free by now, however slowly the client reads this.
+        await client.fail(refusal)
+
+
+def _call(scope: Scope) -> Call:
+    request_id, trace_headers, priority = "", {}, b"0"
+    for name, value in scope["headers"]:
+        if name == b"x-request-id" and _is_plain_id(value):
+            request_id = value.decode()
+        elif name == b"traceparent" and _is_plain_id(value):
+            trace_headers["traceparent"] = value.decode()
+        elif name == b"x-prefixgate-priority":
+            priority = value
+    request_id = request_id or secrets.token_hex(12)
+    return Call(scope["path"], request_id, time.monotonic(), trace_headers, priority)
+
+
+async def _receive(gateway: Gateway, scope: Scope, receive: Receive) -> bytes:
+    seconds = gateway.settings.timeouts.body
+    try:
+        async with asyncio.timeout(seconds):
+            return await read_body(scope, receive, gateway.settings.limits.body_bytes)
+    except TimeoutError:
+        message = f"The request body did not arrive within {seconds:g} s."
+        raise ApiError(408, message, code="request_timeout") from None
+
+
+class _HttpClient:
+    """The `Client` that writes to an ASGI connection."""
+
+    def __init__(self, call: Call, send: Send) -> None:
+        self._call, self._send = call, send
+        self._route: list[Header] = []
+        self._streaming = False
+
+    def routed(self, reservation: Reservation) -> None:
+        queued = reservation.started - reservation.job.arrived
+        hits = f"best={reservation.best}; chosen={reservation.predicted}"
+        self._route = [
+            (b"x-prefixgate-worker", reservation.target.name.encode()),
+            (b"x-prefixgate-route", f"{reservation.reason}; {hits}; held={queued:.3f}".encode()),
+        ]
+
+    async def reply(self, reply: Reply) -> None:
+        await respond(self._send, reply.status, reply.body, self._with_ours(reply.headers))
+
+    async def begin_stream(self) -> None:
+        self._streaming = True
+        headers = self._with_ours(EVENT_STREAM)
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    def write(self, events: bytes, last: bool) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": events, "more_body": not last})
+
+    async def fail(self, error: ApiError) -> None:
+        codec = CODECS[self._call.path]
+        if self._streaming:
+            await self.write(codec.error_event(error), last=True)
+            return
+        reply = error_reply(error, codec)
+        if error.status == 408:
+            reply.headers.append(HANG_UP)
+        await self.reply(reply)
+
+    def _with_ours(self, headers: list[Header]) -> list[Header]:
+        return [*headers, (b"x-request-id", self._call.id.encode()), *self._route]

@@ -1,1 +1,0 @@
-"""The one request path: tokenize, match, schedule, relay, account."""

@@ -1,0 +1,1 @@
+"""What gateways share through Redis: the tree, and reports of their load."""

@@ -1,0 +1,53 @@
+"""What a pool grants a request: where it runs, and in which steps."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from router.index.entries import PrefixLock
+from router.scheduling.backlog import Progress
+from router.scheduling.job import Job
+from router.scheduling.target import Mark, Target
+
+
+@dataclass(eq=False, slots=True)
+class Reservation:
+    """A request's load and prefix lock on one worker, until `Pool.release`.
+
+    Only its pool writes to it.
+    """
+
+    job: Job
+    target: Target
+    lock: PrefixLock
+    started: float
+    predicted: int
+    """The tokens that the chosen worker should have cached."""
+    best: int
+    """The most that any worker had."""
+    reason: str
+    through: Progress
+    """The prefill that its worker had been sent, up to and with its own."""
+    mark: Mark | None
+    """Where its next sample starts. None if that would tell nothing of the worker's speed."""
+    alone: bool
+    """Whether its worker was idle when it started."""
+    missed: bool
+    """Whether it was counted as late while it waited."""
+    first_token: float | None = None
+
+    @property
+    def prefill(self) -> int:
+        """What it still adds to its worker's prefill load."""
+        return self.job.prompt.tokens - self.predicted if self.first_token is None else 0
+
+
+class PlanStep(NamedTuple):
+    """One call to one worker."""
+
+    reservation: Reservation
+    prefill_only: bool = False
+    """It only brings the prompt into the KV cache, and the client sees nothing of it."""
+
+
+Plan = tuple[PlanStep, ...]
+"""Steps to take in order. The last one gives the answer, and is usually the only one."""

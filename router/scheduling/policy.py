@@ -1,0 +1,110 @@
+"""What a routing policy is: it says which worker takes a request, and in what order they go."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, NamedTuple
+
+from router.index.tree import PrefixTree
+from router.scheduling.job import Job
+from router.scheduling.learning import Learned
+from router.scheduling.pressure import Pressure
+from router.scheduling.queue import Queue, QueueEntry, Wait
+from router.scheduling.settings import QueueSettings
+from router.scheduling.target import Target
+
+Hits = dict[Target, int]
+"""Every worker that could take a request, with the prompt tokens that it has cached."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a policy may consult of its pool. So it runs alike in a gateway and a simulation."""
+
+    tree: PrefixTree
+    block_size: int
+    clock: Callable[[], float]
+    random: Random
+    settings: QueueSettings
+    learned: Learned = field(default_factory=Learned)
+    pressure: Pressure = field(default_factory=Pressure)
+    targets: list[Target] = field(default_factory=list)
+    """The workers in service."""
+    members: dict[str, list[Target]] = field(default_factory=dict)
+    """The same, under each model name that they list."""
+
+    def candidates(self, job: Job) -> Sequence[Target]:
+        """The workers that could take a request now."""
+        targets = self.members.get(job.model, ())
+        if job.home and job.home in targets and (job.pinned or job.home not in job.avoid):
+            return (job.home,)
+        if job.pinned:
+            return ()
+        if job.avoid:
+            return [target for target in targets if target not in job.avoid] or targets
+        return targets
+
+    def hits(self, job: Job) -> Hits:
+        blocks, size = self.tree.match(job.prompt.hashes), self.block_size
+        return {target: blocks.get(target.shelf, 0) * size for target in self.candidates(job)}
+
+
+class Start(NamedTuple):
+    """A policy's verdict that a request starts now. The pool always follows it."""
+
+    target: Target
+    hits: Hits
+    reason: str = "policy"
+
+
+class Policy:
+    """A routing rule. Each pool has an instance of its own.
+
+    Most rules need only `choose`, and one that holds requests may also `rank` them. `decide` and
+    `order` are what the pool calls. A rule overrides those to let requests pass each other.
+    """
+
+    backfills = False
+    """Whether a new request may start ahead of waiting ones of its own tenant and priority."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def choose(self, job: Job, hits: Hits) -> Target | None:
+        """The worker for the first request in the queue, or None to hold it and those behind."""
+        raise NotImplementedError
+
+    def rank(self, job: Job) -> float:
+        """A request's place in the queue, among those of its tenant and priority: lowest first."""
+        return job.arrived
+
+    def decide(self, entry: QueueEntry, offered: Sequence[Target]) -> Start | Wait:
+        """Called for a new request, and for each that `order` gives or whose wait is due.
+
+        It may start only on one of the `offered` workers. With none, it is just given its place.
+        """
+        job, wait = entry.job, entry.wait
+        if wait and not offered:
+            return wait
+        rank, hits = wait.rank if wait else self.rank(job), self.context.hits(job)
+        if offered and (target := self.choose(job, hits)):
+            return Start(target, hits)
+        cached, learned = max(hits.values()), self.context.learned
+        return wait or Wait(rank, learned.work(job, cached, learned.typical), cached)
+
+    def order(
+        self, queue: Queue, freed: list[Target] | None
+    ) -> Iterator[tuple[QueueEntry, Sequence[Target]]]:
+        """The waiting requests to try, each with the workers to offer it, until one starts.
+
+        It is called after each event that could let one start. `freed` are the workers that the
+        event was about, or None for a tick.
+        """
+        head = next(queue.heads([]))
+        yield head, self.context.candidates(head.job)
+
+    def cheapest(self, targets: Iterable[Target], cost: Callable[[Target], Any]) -> Target:
+        """The target of least cost. Ties are drawn by lot, so that they do not herd."""
+        costs = {target: cost(target) for target in targets}
+        least = min(costs.values())
+        return self.context.random.choice([target for target in costs if costs[target] == least])

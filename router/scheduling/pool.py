@@ -1,0 +1,276 @@
+"""One model's workers, its queue, and what it has learned."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from router.index.entries import PrefixLock
+from router.protocol.errors import ApiError
+from router.scheduling.correction import correct_tree
+from router.scheduling.job import BACKGROUND, Counts, Job
+from router.scheduling.plan import PlanStep, Reservation
+from router.scheduling.policy import Context, Policy, Start
+from router.scheduling.queue import OnDecided, Queue, QueueEntry
+from router.scheduling.retries import Retries
+from router.scheduling.target import LEAST_DUTY, Target
+from router.tokenizer.blocks import hash_at
+
+RETRY_AFTER = 5
+REVIEW_INTERVAL = 0.5
+DEFERRED_REVIEWED = 8
+
+
+class Pool:
+    """Queues a model's requests until the policy starts them, and counts their load to their end.
+
+    It outlives its workers. A model's aliases and adapters run on the same GPUs, so they share it.
+    """
+
+    def __init__(self, policy: type[Policy], context: Context) -> None:
+        self.context, self.policy = context, policy(context)
+        self.targets = context.targets
+        self.queue = Queue()
+        self.running: dict[Reservation, None] = {}
+        self.work_started: dict[str, float] = {}
+        """Seconds of GPU time for each tenant, through this gateway. They only grow."""
+        self._clock, self._settings, self._learned = (
+            context.clock,
+            context.settings,
+            context.learned,
+        )
+        self._retries = Retries()
+        self._review_at = 0.0
+
+    def set_members(self, members: dict[str, list[Target]]) -> None:
+        """Replace the workers in service. Requests that waited for one that is gone move on."""
+        if members == self.context.members:
+            return
+        self.context.members.clear()
+        self.context.members.update(members)
+        self.targets[:] = dict.fromkeys(t for targets in members.values() for t in targets)
+        for target in self.targets:
+            self._learned.adopt(target)
+        for entry in list(self.queue.entries):
+            candidates, awaited = (
+                self.context.candidates(entry.job),
+                entry.wait and entry.wait.target,
+            )
+            if not candidates:
+                self._refuse(entry, _no_worker())
+            elif awaited and awaited not in candidates:
+                self._ask(entry, ())
+
+    def submit(self, job: Job, on_decided: OnDecided) -> QueueEntry:
+        """Take a request. `on_decided` gets its plan or its refusal, at once or after a wait."""
+        entry = QueueEntry(job, on_decided, job.arrived - self._retries.waited_before(job))
+        candidates = self.context.candidates(job)
+        if not candidates:
+            on_decided(_no_worker())
+        elif not job.computes:
+            idlest = self.policy.cheapest(candidates, lambda target: target.load.requests)
+            self._start(entry, Start(idlest, {idlest: 0}, "cold"))
+        elif not self.queue:
+            self.context.pressure.relax(self._clock())
+            self._ask(entry, candidates)
+        elif self.policy.backfills and not self.queue.has_rivals(job):
+            self._ask(entry, candidates)
+        else:
+            self._ask(entry, ())
+            self._start_waiting(None)
+        while entry.wait and self._overfull():
+            expendable = self.queue.most_expendable(self._clock() - self._settings.ttft)
+            self._refuse(expendable, _overloaded(429, "queue_full", "The gateway's queue is full."))
+        return entry
+
+    def has_untried(self, job: Job) -> bool:
+        """Whether a worker that has not failed a request could take it."""
+        return not job.avoid.issuperset(self.context.candidates(job))
+
+    def withdraw(self, entry: QueueEntry) -> None:
+        """Its client has left. Harmless for a request that no longer waits."""
+        if entry.wait:
+            self.queue.remove(entry)
+            now = self._clock()
+            self._retries.gave_up(entry.job, now - entry.since, now)
+
+    def tick(self) -> None:
+        """Called every `TICK`, since time alone frees workers and ends waits."""
+        now, timeout = self._clock(), self._settings.timeout
+        while self.queue and (oldest := self.queue.oldest).job.arrived + timeout <= now:
+            message = f"No worker had room for this request within {timeout:g} s."
+            self._refuse(oldest, _overloaded(503, "queue_timeout", message))
+        if self.queue and now >= self._review_at:
+            # The caches change under those who wait, so the next few are priced again.
+            self._review_at = now + REVIEW_INTERVAL
+            deferred = self.queue.longest_deferred(DEFERRED_REVIEWED)
+            for entry in [*deferred, *self.queue.heads(self.targets)]:
+                self._ask(entry, ())
+        self._start_waiting(None)
+
+    def first_token(self, reservation: Reservation) -> None:
+        """Called when a request shows its first output, which ends its prefill."""
+        if reservation.first_token is not None:
+            return
+        target, now = reservation.target, self._clock()
+        target.charge(0, -reservation.prefill, 0)
+        target.backlog.silent_streams -= reservation.job.streamed
+        self._learned.first_token(reservation, now)
+        reservation.first_token = now
+        self._start_waiting([target])
+
+    def release(self, reservation: Reservation, counts: Counts | None) -> None:
+        """End a reservation, however it went. `counts` is None if it did not run to its end.
+
+        Releasing twice is harmless.
+        """
+        if reservation not in self.running:
+            return
+        del self.running[reservation]
+        job, target, now = reservation.job, reservation.target, self._clock()
+        if reservation.first_token is None:  # Its prefill is over by now, done or not.
+            target.backlog.silent_streams -= job.streamed
+            target.backlog.passed(reservation.through, target.cost, now)
+            if counts is None:
+                stall = target.backlog.seconds(now) / LEAST_DUTY
+                target.stalled_until = min(target.stalled_until, now + stall)
+        if counts and job.computes:
+            self._learned.answered(reservation, counts, now)
+            self._judge(reservation, counts.output, now)
+        target.mark(now)
+        target.charge(-1, -reservation.prefill, -job.prompt.tokens)
+        self._unlock(reservation, counts, now)
+        self.prefix_unlocked(target, reservation.lock)
+        self._start_waiting([target])
+
+    def prefix_locked(self, target: Target, lock: PrefixLock, tokens: int) -> None:
+        """Called when any gateway starts a prompt of `tokens` on one of the pool's workers."""
+        now, size = self._clock(), self.context.block_size
+        cached = min(self._learned.expected_hit(lock, size), tokens)
+        target.add_prefill(cached, tokens, lock.loaded * size, now, self._settings.tpot)
+        self._learned.reuse.asked(lock.hashes, now)
+        self.queue.wake_sharers(hash_at(lock.hashes, lock.known))
+
+    def prefix_unlocked(self, target: Target, lock: PrefixLock) -> None:
+        """Called when it ends."""
+        now = self._clock()
+        self._learned.reuse.released(lock.hashes, now)
+        if not (target.shelf.claimed or target.own_load.requests):
+            target.went_idle(now)
+
+    def open_requests(self) -> Counter[str]:
+        """By model name: the requests that wait or run."""
+        waiting = Counter(entry.job.model for entry in self.queue.entries)
+        return waiting + Counter(reservation.job.model for reservation in self.running)
+
+    def waiting_work(self) -> dict[str, float]:
+        """By model name: the GPU time that is queued here, or is prefill still to be done."""
+        now, seconds = self._clock(), list[tuple[Job, float]]()
+        seconds += [(entry.job, entry.wait.work) for entry in self.queue.entries if entry.wait]
+        for each in self.running:
+            if each.prefill:  # Its share of the backlog, so that the gateways' figures add up.
+                share = each.prefill / each.target.load.prefill
+                seconds.append((each.job, share * each.target.backlog.seconds(now)))
+        work: dict[str, float] = {}
+        for job, more in seconds:
+            if job.priority != BACKGROUND:  # A batch waits by design, and should not buy GPUs.
+                work[job.model] = work.get(job.model, 0.0) + more
+        return work
+
+    def _start_waiting(self, freed: list[Target] | None) -> None:
+        while self.queue:
+            for entry in self.queue.take_due(self._clock()):
+                self._ask(entry, ())
+            if not any(self._ask(*offer) for offer in self.policy.order(self.queue, freed)):
+                return
+
+    def _ask(self, entry: QueueEntry, offered: Sequence[Target]) -> bool:
+        """Start or enqueue a request, as the policy says. Did it start?"""
+        verdict = self.policy.decide(entry, offered)
+        if isinstance(verdict, Start):
+            self.queue.remove(entry)
+            self._start(entry, verdict)
+            return True
+        if verdict is not entry.wait:
+            job = entry.job
+            first_missing = hash_at(job.prompt.hashes, verdict.cached // self.context.block_size)
+            self.queue.put(entry, verdict, first_missing)
+            if verdict.late and not entry.missed and job.priority != BACKGROUND:
+                entry.missed = True  # Waiting for its end would delay the news.
+                self.context.pressure.record(True, self._clock())
+        return False
+
+    def _start(self, entry: QueueEntry, start: Start) -> None:
+        job, (target, hits, reason), now = entry.job, start, self._clock()
+        tokens = job.prompt.tokens
+        work = self._learned.work(job, hits[target], target.cost)
+        self.queue.charge(job.tenant, work)
+        self.work_started[job.tenant] = self.work_started.get(job.tenant, 0.0) + work
+
+        before = target.mark(now)
+        lock = self.context.tree.lock(target.shelf, job.prompt.hashes, now)
+        self.prefix_locked(target, lock, tokens)
+        reservation = Reservation(
+            job,
+            target,
+            lock,
+            started=now,
+            predicted=_reusable(hits[target], tokens, target),
+            best=_reusable(max(hits.values()), tokens, target),
+            reason=reason,
+            through=target.backlog.sent,
+            # Where the cache is full, the engine keeps it waiting for a time that no model gives.
+            mark=before if job.reads_cache and target.free_blocks >= 0 else None,
+            alone=not target.context,
+            missed=entry.missed,
+        )
+        target.charge(1, reservation.prefill, tokens)
+        target.backlog.silent_streams += job.streamed
+        self.running[reservation] = None
+        answer = PlanStep(reservation)
+        entry.on_decided((PlanStep(reservation, True), answer) if job.prefill_first else (answer,))
+
+    def _judge(self, reservation: Reservation, output: int, now: float) -> None:
+        """Count whether a request met its targets."""
+        job, first = reservation.job, reservation.first_token
+        if reservation.missed or job.priority == BACKGROUND:
+            return
+        ttft, decoding = self._settings.ttft, self._settings.tpot * max(output - 1, 1)
+        if first is None:
+            missed = now - job.arrived > ttft + decoding
+        else:
+            missed = first - job.arrived > ttft or now - first > decoding
+        self.context.pressure.record(missed, now)
+
+    def _unlock(self, reservation: Reservation, counts: Counts | None, now: float) -> None:
+        tree, size = self.context.tree, self.context.block_size
+        if counts is None:
+            tree.unlock(reservation.lock, None if reservation.first_token is None else 0, now)
+        elif reservation.target.shelf.exact:  # Its events report the output's blocks themselves.
+            tree.unlock(reservation.lock, 0, now)
+        else:
+            correct_tree(tree, reservation, counts, size, now)
+            if counts.cached is not None:
+                self._learned.counted(reservation.lock, counts.cached, size)
+            output = (reservation.job.prompt.tokens % size + counts.output) // size
+            tree.unlock(reservation.lock, output, now)
+
+    def _overfull(self) -> bool:
+        limits = self._settings
+        return len(self.queue) > limits.max_requests or self.queue.bytes > limits.max_bytes
+
+    def _refuse(self, entry: QueueEntry, error: ApiError) -> None:
+        self.withdraw(entry)
+        entry.on_decided(error)
+
+
+def _reusable(hit: int, tokens: int, target: Target) -> int:
+    """Engines reuse whole blocks of their own size, and always compute the last token."""
+    hit = max(min(hit, tokens - 1), 0)
+    return hit - hit % (target.block_size or 1)
+
+
+def _no_worker() -> ApiError:
+    return ApiError(503, "No worker is available.", code="no_worker", retry_after=1)
+
+
+def _overloaded(status: int, code: str, message: str) -> ApiError:
+    return ApiError(status, message, code=code, retry_after=RETRY_AFTER)

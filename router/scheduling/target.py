@@ -1,0 +1,139 @@
+"""A worker, as scheduling sees it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from router.index.entries import Shelf
+from router.protocol.info import CacheInfo
+from router.scheduling.backlog import Backlog, Progress
+from router.scheduling.cost import CostEstimator, CostModel, Effort
+
+LOAD_SHARE = 0.2
+"""Loading a token from a lower tier costs about this share of computing one with no context."""
+TPOT_MARGIN = 0.8
+"""Streams are paced to this share of the target, as they vary around their mean."""
+LEAST_GOAL = 4
+"""In empty steps. Pacing a worker to a target that it can barely meet would waste it."""
+LEAST_DUTY = 0.15
+
+
+class Load(msgspec.Struct, array_like=True):
+    """The requests in flight on one worker."""
+
+    requests: int = 0
+    prefill: int = 0
+    """Uncached prompt tokens of the requests that have shown no output yet."""
+    context: int = 0
+    """Prompt tokens of all the requests."""
+
+    def add(self, requests: int, prefill: int, context: int) -> None:
+        self.requests += requests
+        self.prefill += prefill
+        self.context += context
+
+
+class Gauges(NamedTuple):
+    """An engine's own view of its load, at the last probe."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_use: float = 0.0
+    """The share of its KV cache that running requests have locked."""
+
+    @classmethod
+    def of(cls, info: CacheInfo) -> "Gauges":
+        return cls(info.running, info.waiting, info.used_tokens / info.cache_tokens)
+
+
+class Mark(NamedTuple):
+    """A worker's running totals at one moment. Two marks make a sample of its speed."""
+
+    time: float = 0.0
+    done: Progress = Progress()
+    context_seconds: float = 0.0
+    """The integral of its context over time."""
+
+
+@dataclass(eq=False, slots=True)
+class Target:
+    """One KV cache that requests can be sent to: a worker, or one of its data-parallel ranks."""
+
+    name: str
+    shelf: Shelf
+    worker: str
+    """The name of the worker that it is, or is a rank of."""
+    rank: int | None = None
+    block_size: int | None = None
+    """The engine's own, where it is known."""
+    suspect_before: float | None = None
+    """Set by a surprising miss: what was last used before then may be gone too."""
+
+    load: Load = field(default_factory=Load)
+    """From every gateway."""
+    own_load: Load = field(default_factory=Load)
+    gauges: Gauges = field(default_factory=Gauges)
+    foreign_blocks: float = 0.0
+    """Cache in use that the tree does not explain: outputs, and direct traffic."""
+    foreign_context: int = 0
+    foreign_waiting: int = 0
+    queued: float = 0.0
+    """Seconds of work that wait for it alone in the gateway's queue, and can still be on time."""
+
+    estimator: CostEstimator = field(default_factory=CostEstimator)
+    cost: CostModel = field(default_factory=CostModel)
+    """The prices to route by: its estimator's, or at a cold start its pool's."""
+    backlog: Backlog = field(default_factory=Backlog)
+    stalled_until: float = 0.0
+    """When its running streams will have made up for the prefill that stalled their decoding."""
+    last_mark: Mark = Mark()  # noqa: RUF009
+    sampled_at: float = 0.0
+    """When its last sample of decoding ended."""
+
+    @property
+    def context(self) -> int:
+        """The tokens that each of its steps reads."""
+        return self.load.context + self.foreign_context
+
+    @property
+    def free_blocks(self) -> float:
+        """The part of the device's cache that no running request has locked."""
+        return self.shelf.device - self.shelf.claimed - self.foreign_blocks
+
+    def step_goal(self, tpot: float) -> float:
+        return max(TPOT_MARGIN * tpot, LEAST_GOAL * self.cost.step)
+
+    def mark(self, now: float) -> Mark:
+        """Call this before its load changes."""
+        last = self.last_mark
+        area = last.context_seconds + self.context * (now - last.time)
+        self.last_mark = Mark(now, self.backlog.done(now), area)
+        return self.last_mark
+
+    def charge(self, requests: int, prefill: int, context: int) -> None:
+        self.load.add(requests, prefill, context)
+        self.own_load.add(requests, prefill, context)
+
+    def add_prefill(self, cached: int, tokens: int, loaded: int, now: float, tpot: float) -> None:
+        """Any gateway has sent a prompt. `loaded` of its cached tokens are below the device."""
+        new, attention, *_ = Effort.of_prefill(cached, tokens)
+        new += LOAD_SHARE * loaded
+        cost = self.cost
+        self.backlog.add(new, attention, cost, now)
+        duty = max(1 - cost.step_time(self.context) / self.step_goal(tpot), LEAST_DUTY)
+        seconds = cost.token * new + cost.attention * attention
+        self.stalled_until = max(self.stalled_until, now) + seconds / duty
+
+    def went_idle(self, now: float) -> None:
+        """An idle worker has no work left, whatever was estimated."""
+        self.backlog.reached(self.backlog.sent, self.cost, now)
+        self.stalled_until = now
+
+    def observe(self, gauges: Gauges, block_size: int) -> None:
+        self.gauges = gauges
+        unexplained = max(gauges.cache_use * self.shelf.device - self.shelf.claimed, 0)
+        self.foreign_blocks += (unexplained - self.foreign_blocks) / 2
+        self.foreign_context = round(self.foreign_blocks * block_size)
+        strangers = gauges.running + gauges.waiting - self.load.requests
+        self.foreign_waiting = min(gauges.waiting, max(strangers, 0))

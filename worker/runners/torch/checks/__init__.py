@@ -1,0 +1,1 @@
+"""What `check-gpu` runs: the GPU path against the plain one, and its speed."""

@@ -1,0 +1,115 @@
+"""Tokens a second: ours, transformers' continuous batching, and what memory bandwidth allows."""
+
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.utils.import_utils import is_flash_attn_2_available
+
+from worker.engine.step import Work
+from worker.runners.torch.checks.shapes import Shape
+from worker.runners.torch.model import PagedModel
+
+REPEATS = 2  # The last counts. The first compiles and warms up.
+COPY_BYTES = {"cuda": 2**30, "cpu": 2**24}
+COPIES = 10
+
+
+class Speed(NamedTuple):
+    prefill: float
+    decode: float
+
+
+def contenders(shape: Shape, module: Any) -> Iterator[tuple[str, list[Speed]]]:
+    """Each has a speed for each batch. This leaves the module with transformers' attention."""
+    yield "prefixgate", _ours(shape, module, eager=False)
+    yield "prefixgate --eager", _ours(shape, module, eager=True)
+    attention = "flash_attention_2" if is_flash_attn_2_available() else "sdpa"
+    module.set_attn_implementation(attention)
+    yield f"transformers, {attention}", _baseline(shape, module)
+
+
+def _ours(shape: Shape, module: Any, eager: bool) -> list[Speed]:
+    model = PagedModel(shape.options(eager=eager), module, kernel=True)
+    return _each_batch(shape, lambda prompts: _time_ours(shape, model, prompts))
+
+
+def _baseline(shape: Shape, module: Any) -> list[Speed]:
+    batching = ContinuousBatchingConfig(
+        max_batch_tokens=shape.step_tokens,
+        allow_block_sharing=False,  # Or the repeat would find its prompts cached.
+        auto_switch_to_flash=False,  # That may download a kernel.
+    )
+    batching.num_blocks = 2 * max(shape.batches) * shape.pages_each(batching.page_size)
+    with module.continuous_batching_context_manager(
+        generation_config=GenerationConfig(do_sample=False, eos_token_id=-1),
+        continuous_batching_config=batching,
+    ) as manager:
+        return _each_batch(shape, lambda prompts: _time_baseline(shape, manager, prompts))
+
+
+def bandwidth(device: str) -> float:
+    """Bytes read and written a second in a large copy."""
+    source, target = torch.zeros((2, COPY_BYTES[device]), dtype=torch.uint8, device=device)
+    target.copy_(source)[0].item()  # Reading a value waits for the device.
+    began = perf_counter()
+    for _ in range(COPIES):
+        target.copy_(source)
+    target[0].item()
+    return 2 * COPIES * COPY_BYTES[device] / (perf_counter() - began)
+
+
+def decode_limit(shape: Shape, module: Any, sequences: int, bytes_a_second: float) -> float:
+    """A step must read the weights once, and every sequence's keys and values."""
+    weights: int = sum(parameter.nbytes for parameter in module.parameters())
+    if not shape.tied:
+        weights -= module.get_input_embeddings().weight.nbytes  # Only a few rows are read.
+    head_bytes = shape.hidden // shape.heads * shape.dtype.itemsize
+    tokens = sequences * (shape.prompt_tokens + shape.answer_tokens / 2)
+    cache = tokens * shape.layers * 2 * shape.key_heads * head_bytes
+    return sequences * bytes_a_second / (weights + cache)
+
+
+def _each_batch(shape: Shape, time: Callable[[list[Work]], Speed]) -> list[Speed]:
+    return [[time(shape.prompts(count)) for _ in range(REPEATS)][-1] for count in shape.batches]
+
+
+def _time_ours(shape: Shape, model: PagedModel, prompts: list[Work]) -> Speed:
+    def step(batch: list[Work]) -> list[Work]:
+        """Returns the decodes that follow."""
+        tokens = model.forward(batch).argmax(-1).tolist()
+        pairs = zip(batch, tokens, strict=True)
+        return [Work([token], work.end, work.pages) for work, token in pairs]
+
+    together, decodes = shape.step_tokens // shape.prompt_tokens, []
+    began = perf_counter()
+    for first in range(0, len(prompts), together):
+        decodes += step(prompts[first : first + together])
+    prefilled = perf_counter()
+    for _ in range(shape.answer_tokens - 1):
+        decodes = step(decodes)
+    return Speed(
+        len(prompts) * shape.prompt_tokens / (prefilled - began),
+        len(prompts) * (shape.answer_tokens - 1) / (perf_counter() - prefilled),
+    )
+
+
+def _time_baseline(shape: Shape, manager: Any, prompts: list[Work]) -> Speed:
+    def token_times(tokens: int) -> list[list[float]]:
+        inputs = [list(work.tokens) for work in prompts]
+        manager.add_requests(inputs, max_new_tokens=tokens, record_timestamps=True)
+        results = [manager.get_result(timeout=600) for _ in prompts]
+        if not all(result and len(result.generated_tokens) == tokens for result in results):
+            raise RuntimeError("transformers' continuous batching did not finish its requests")
+        return [result.timestamps for result in results]
+
+    began = perf_counter()
+    token_times(1)
+    prefill = len(prompts) * shape.prompt_tokens / (perf_counter() - began)
+    # It decodes beside its prefills, so count from when the last prompt is done.
+    answers = token_times(shape.answer_tokens)
+    prefilled = max(times[0] for times in answers)
+    later = [time for times in answers for time in times[1:] if time > prefilled]
+    return Speed(prefill, len(later) / (max(later) - prefilled))
