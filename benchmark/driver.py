@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from benchmark.results import Record
 from benchmark.workloads.model import Load, Session, Turn, Workload
+from benchmark.workloads.shapes import TimeWarp
 
 RAMP_SECONDS = 30.0
 """Users of an endless workload join over this long, or a tenth of the run, and not all at once."""
@@ -53,6 +54,7 @@ class Driver:
         self._duration, self._most_requests = duration, most_requests
         self._sessions: Iterator[Session] = workload.sessions(Random(f"sessions {seed}"))
         self._arrivals = Random(f"arrivals {seed}")
+        self._warp = TimeWarp(load.shape, duration)
         self._ready: deque[Conversation] = deque()
         self._timers = 0
         self._origin = 0.0
@@ -106,11 +108,11 @@ class Driver:
                 due = previous + self._arrivals.expovariate(rate)
             else:
                 due = session.start / self._load.rate
-            self._later(due, self._arrive, session, due)
+            self._later(self._warp(due), self._arrive, session, due)
 
-    def _arrive(self, session: Session, due: float) -> None:
-        self._become_due(session, 0, due, None)
-        self._plan_arrival(due)
+    def _arrive(self, session: Session, steady_due: float) -> None:
+        self._become_due(session, 0, self._warp(steady_due), None)
+        self._plan_arrival(steady_due)
 
     def _next_session(self) -> None:
         if session := next(self._sessions, None):

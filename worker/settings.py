@@ -100,7 +100,7 @@ class EmulationOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     profile: str | None = Field(
-        default=None, description="A JSON file of timings. Default: an H100's."
+        default=None, description="A timing profile's name or file. Default: h100-8b."
     )
     speedup: float = Field(
         default=1, gt=0, description="Run this many times faster than the profile."

@@ -1,18 +1,45 @@
 """The conditions of one simulated run."""
 
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from benchmark.results import Slo
 from router.scheduling.settings import QueueSettings
 from worker.runners.emulated.timing import Profile
 
+INCIDENTS = ("join", "leave", "slow", "recover", "fail")
+SLOWDOWN = 3.0
+UNBOUNDED = 64
+"""An unbounded cache, in multiples of the real one."""
+
+
+class Incident(NamedTuple):
+    """A change to the fleet in mid-run.
+
+    A new worker may `join`. The last in service may `leave`, which drains it, or `fail`, which
+    breaks its connections. The first may `slow` down by `SLOWDOWN`, and `recover`.
+    """
+
+    kind: str
+    time: float
+
 
 @dataclass(frozen=True)
 class Setup:
+    """The fleet, the gateways and the clients of one run."""
+
     workers: int = 8
     profile: Profile = field(default_factory=Profile)
+    other_profiles: tuple[Profile, ...] = ()
     speeds: tuple[float, ...] = (1.0,)
-    """Dealt out to the workers in turn."""
+    """The profiles are dealt out to the workers in turn, and so are these."""
+    step_noise: float = 0.0
+    """The standard deviation of the logarithm of a step's time."""
+    order: Literal["arrival", "prefix"] = "arrival"
+    """In which a worker starts its waiting requests."""
+    incidents: tuple[Incident, ...] = ()
     unbounded: bool = False
     """Caches so large that nothing is evicted."""
     exact_view: bool = False
@@ -31,3 +58,9 @@ class Setup:
     warmup: float = 150.0
     """The start of the run, which is not judged."""
     requests: int | None = None
+
+    def profile_of(self, number: int) -> Profile:
+        profiles = self.profile, *self.other_profiles
+        profile = profiles[number % len(profiles)].faster(self.speeds[number % len(self.speeds)])
+        times = UNBOUNDED if self.unbounded else 1
+        return replace(profile, cache_tokens=profile.cache_tokens * times)

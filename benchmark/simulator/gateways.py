@@ -36,9 +36,17 @@ class Gateways:
         clock: VirtualClock,
         seed: int,
     ) -> None:
-        self._workers, self._setup, self._clock = workers, setup, clock
+        self._setup, self._clock = setup, clock
+        self.in_service: list[SimulatedWorker] = []
         self.schedulers = [
-            self._build(policy, Random(f"gateway {number} {seed}"))
+            FleetScheduler(
+                SharedTree(0) if setup.gateways > 1 else PrefixTree(0),
+                workers[0].scheduler.block_size,
+                policy,
+                setup.queue,
+                clock.time,
+                Random(f"gateway {number} {seed}"),
+            )
             for number in range(setup.gateways)
         ]
         self.pools = [scheduler.pool(MODEL) for scheduler in self.schedulers]
@@ -48,8 +56,8 @@ class Gateways:
             for number, scheduler in enumerate(self.schedulers)
             if isinstance(scheduler.tree, SharedTree)
         }
-        if setup.exact_view:
-            self._follow_events(self.schedulers[0])
+        for worker in workers:
+            self.add(worker)
         self._probe()
         if self._replicas:
             self._publish()
@@ -61,22 +69,26 @@ class Gateways:
             self._clock.call_later(TICK, self._tick, pool)
         return entry
 
-    def _build(self, policy: type[Policy], random: Random) -> FleetScheduler:
-        tree = SharedTree(0) if self._setup.gateways > 1 else PrefixTree(0)
-        size, queue = self._workers[0].scheduler.block_size, self._setup.queue
-        scheduler = FleetScheduler(tree, size, policy, queue, self._clock.time, random)
-        for worker in self._workers:
-            target, info = scheduler.add_target(worker.name), worker.scheduler.info()
+    def add(self, worker: SimulatedWorker) -> None:
+        info, leader = worker.scheduler.info(), self.schedulers[0]
+        for scheduler in self.schedulers:
+            target = scheduler.add_target(worker.name)
             scheduler.describe(target, info.block_size, info.cache_tokens, info.lower_tokens)
-        scheduler.pool(MODEL).set_members({MODEL: list(scheduler.targets.values())})
-        return scheduler
-
-    def _follow_events(self, leader: FleetScheduler) -> None:
-        for worker in self._workers:
+        if self._setup.exact_view:
             shelf = leader.targets[worker.name].shelf
             mirror = Mirror(leader.tree, shelf, leader.block_size, _same_hashes, self._clock.time)
             mirror.begin()
             worker.publish_events(mirror.apply)
+        self.in_service.append(worker)
+        self._regroup()
+
+    def take_out(self, worker: SimulatedWorker) -> None:
+        self.in_service.remove(worker)
+        self._regroup()
+
+    def _regroup(self) -> None:
+        for scheduler, pool in zip(self.schedulers, self.pools, strict=True):
+            pool.set_members({MODEL: [scheduler.targets[each.name] for each in self.in_service]})
 
     def _tick(self, pool: Pool) -> None:
         pool.tick()
@@ -86,7 +98,7 @@ class Gateways:
             self._ticking.remove(pool)
 
     def _probe(self) -> None:
-        for worker in self._workers:
+        for worker in self.in_service:
             gauges = Gauges.of(worker.scheduler.info())
             for scheduler in self.schedulers:
                 scheduler.observe(scheduler.targets[worker.name], gauges)

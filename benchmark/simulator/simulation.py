@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from itertools import count, cycle
+from functools import partial
+from itertools import count
 from random import Random
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from benchmark.driver import Conversation, Driver
 from benchmark.results import Record, Summary, summarize
 from benchmark.simulator.clock import VirtualClock
-from benchmark.simulator.conditions import Setup
+from benchmark.simulator.conditions import SLOWDOWN, Setup
 from benchmark.simulator.gateways import Gateways
 from benchmark.simulator.prompts import unfold
 from benchmark.simulator.worker import SimulatedWorker, Task
@@ -29,8 +30,6 @@ OVERRUN = 10.0
 """Load goes on this long past the judged time, so that the last requests get no quiet fleet."""
 DRAIN = 600.0
 """What is still running this long after that is unfinished."""
-UNBOUNDED = 64
-"""An unbounded cache, in multiples of the real one."""
 CLIENT_ATTEMPTS = 3
 
 
@@ -40,17 +39,16 @@ class Simulation:
     ) -> None:
         self.setup, self.clock, self.random = setup, VirtualClock(), Random(f"clients {seed}")
         self._block_size = workload.block_size
-        profile = setup.profile
-        if setup.unbounded:
-            profile = replace(profile, cache_tokens=profile.cache_tokens * UNBOUNDED)
-        self.workers = {
-            f"w{n}": SimulatedWorker(f"w{n}", profile.faster(speed), self._block_size, self.clock)
-            for n, speed in zip(range(setup.workers), cycle(setup.speeds))
-        }
+        self._seed = seed
+        self.workers: dict[str, SimulatedWorker] = {}
+        for _ in range(setup.workers):
+            self._new_worker()
         self.gateways = Gateways(policy, list(self.workers.values()), setup, self.clock, seed)
         duration, most = setup.duration + OVERRUN, setup.requests or math.inf
         self.driver = Driver(workload, load, seed, self.clock, self._send, duration, most)
         self._answers = count(1)
+        for kind, time in setup.incidents:
+            self.clock.call_at(time, self._incident, kind)
 
     def run(self) -> list[Record]:
         self.driver.start()
@@ -65,6 +63,26 @@ class Simulation:
             end = max((record.ended or record.due for record in records), default=0)
             return summarize(records, setup.slo, 0, end)
         return summarize(records, setup.slo, setup.warmup, setup.duration)
+
+    def _new_worker(self) -> SimulatedWorker:
+        setup, number = self.setup, len(self.workers)
+        random, sigma = Random(f"steps {number} {self._seed}"), setup.step_noise
+        noise = partial(random.lognormvariate, -sigma * sigma / 2, sigma) if sigma else lambda: 1.0
+        worker = self.workers[f"w{number}"] = SimulatedWorker(
+            f"w{number}", setup.profile_of(number), self._block_size, self.clock, setup.order, noise
+        )
+        return worker
+
+    def _incident(self, kind: str) -> None:
+        in_service = self.gateways.in_service
+        if kind == "join":
+            self.gateways.add(self._new_worker())
+        elif kind in ("slow", "recover"):
+            self.workers["w0"].slowdown = SLOWDOWN if kind == "slow" else 1.0
+        elif in_service:
+            self.gateways.take_out(worker := in_service[-1])
+            if kind == "fail":
+                worker.fail()
 
     def _send(self, conversation: Conversation) -> None:
         context, direct = conversation.history or (None, self._direct_worker())
@@ -122,12 +140,16 @@ class Call:
         if self._over or tokens >= worker.longest:
             self._end("too long")
             return
+        if not worker.alive:
+            self._broken()
+            return
         task = Task(
             tokens,
             min(max(self._conversation.turn.output_tokens, 1), worker.longest - tokens),
             self._conversation.history[0].hashes,
             on_first_token=self._first_token,
             on_end=self._end,
+            on_broken=self._broken,
         )
         self._running, self._record.worker = (worker, task), worker.name
         worker.submit(task)
@@ -137,6 +159,17 @@ class Call:
             self._record.first_token = self._clock.now
             if self._reservation and self._job.streamed:
                 self._pool.first_token(self._reservation)
+
+    def _broken(self) -> None:
+        """The gateway tries another worker, unless the client has had some of the answer."""
+        reservation, self._running = self._reservation, None
+        if self._over or reservation is None or reservation.first_token is not None:
+            self._end("cut short")
+            return
+        self._leave_pool(None)
+        self._job = replace(self._job, avoid=self._job.avoid | {reservation.target})
+        self._reservation = self._record.first_token = None
+        self._entry = self._simulation.gateways.submit(self._pool, self._job, self._decided)
 
     def _time_out(self) -> None:
         if self._over or self._record.first_token is not None:

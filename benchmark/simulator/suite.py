@@ -7,11 +7,12 @@ from pathlib import Path
 
 from benchmark.results import Run
 from benchmark.simulator.conditions import Setup
-from benchmark.simulator.experiment import KNEE_PRECISION, Arm, Experiment
+from benchmark.simulator.experiment import KNEE_PRECISION, Arm, Experiment, shared_workload
+from benchmark.simulator.limit import fleet_limit, mean_request
 from benchmark.workloads.model import Load
 from router.policies import BASELINES
 
-LOAD_FACTORS = (0.5, 1.0, 2.0)
+LOAD_FACTORS = (0.5, 1.0, 1.1, 1.25, 2.0)
 CONTENDERS = 3
 """Every baseline runs under one seed. This many of the best then run under all."""
 
@@ -37,23 +38,23 @@ SUITE = (
     Case(
         "agent-sessions",
         "agent-sessions:path={path},max_tokens=125000,max_think=60",
-        Load(concurrency=31),
+        Load(concurrency=33),
         warmup=1000,
         duration=6000,
         data="agent-sessions",
     ),
-    Case("documents", "documents", Load(rate=17.1), warmup=200, duration=500),
-    Case("chat", "chat:turns=3,user=500,output=250,think=5", Load(rate=149), 180, 240),
+    Case("documents", "documents", Load(rate=23.9), warmup=200, duration=500),
+    Case("chat", "chat:turns=3,user=500,output=250,think=5", Load(rate=179), 180, 240),
     Case(
         "mooncake",
         "mooncake:path={path},loop=true",
-        Load(rate=8.8),
+        Load(rate=11.1),
         warmup=300,
         duration=1200,
         data="mooncake/conversation_trace.jsonl",
     ),
-    Case("hot-prefix", "hot-prefix", Load(rate=61.2), warmup=70, duration=130),
-    Case("no-sharing", "no-sharing", Load(rate=108), warmup=70, duration=130),
+    Case("hot-prefix", "hot-prefix", Load(rate=68.1), warmup=70, duration=130),
+    Case("no-sharing", "no-sharing", Load(rate=133), warmup=70, duration=130),
 )
 
 
@@ -92,6 +93,12 @@ def compare(experiment: Experiment, arm: Arm, policies: Sequence[str]) -> Iterat
         yield max(rivals, key=lambda runs: statistics.fmean(r.summary.goodput for r in runs))
         for policy in policies:
             yield experiment.run([replace(point, policy=policy)])
+
+
+def gpu_limit(arm: Arm) -> float:
+    """The most requests a second within the TPOT target, if no prefix were computed twice."""
+    request = mean_request(shared_workload(arm.workload, arm.shuffle))
+    return fleet_limit(request, arm.setup, arm.setup.slo.tpot)
 
 
 def _merit(run: Run) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from benchmark.simulator.clock import VirtualClock
 from router.protocol.events import CacheEvent
@@ -19,13 +20,26 @@ class Task(Sequence):
 
     on_first_token: Callable[[], None] | None
     on_end: Callable[[], None]
+    on_broken: Callable[[], None] = lambda: None
 
 
 class SimulatedWorker:
     """Drives the worker's scheduler from a virtual clock, as its engine does from an event loop."""
 
-    def __init__(self, name: str, profile: Profile, block_size: int, clock: VirtualClock) -> None:
-        options, profile = apply_profile(WorkerOptions(model=name, block_size=block_size), profile)
+    def __init__(
+        self,
+        name: str,
+        profile: Profile,
+        block_size: int,
+        clock: VirtualClock,
+        order: Literal["arrival", "prefix"] = "arrival",
+        noise: Callable[[], float] = lambda: 1.0,
+    ) -> None:
+        """`noise` gives a factor on each step's time."""
+        options = WorkerOptions(model=name, block_size=block_size, order=order)
+        options, profile = apply_profile(options, profile)
+        self.slowdown, self.alive = 1.0, True
+        self._noise, self._factor = noise, 1.0
         self.name, self.profile, self._clock = name, profile, clock
         self.scheduler = build_scheduler(options, profile.cache_tokens)
         self.longest = min(profile.context_tokens, profile.cache_tokens)
@@ -51,11 +65,19 @@ class SimulatedWorker:
         self.scheduler.cancel(task)
         self._interrupt()
 
+    def fail(self) -> None:
+        """Stop for good, and break the connection of every request."""
+        self.alive, self._step, scheduler = False, None, self.scheduler
+        for task in (*scheduler.decoding, *scheduler.prefilling, *scheduler.waiting):
+            assert isinstance(task, Task)
+            scheduler.finish(task)
+            task.on_broken()
+
     def _begin(self) -> None:
         self._step = self.scheduler.plan()
         self._send_events()
         if self._step:
-            self._began = self._clock.now
+            self._began, self._factor = self._clock.now, self.slowdown * self._noise()
             self._run_for(self._step, self._step.shape.repeats)
 
     def _send_events(self) -> None:
@@ -66,12 +88,12 @@ class SimulatedWorker:
     def _run_for(self, step: Schedule, repeats: int) -> None:
         seconds = self.profile.step_time(step.shape, self.scheduler.block_size, repeats)
         self._repeats = repeats
-        self._clock.call_at(self._began + seconds, self._end, step, repeats)
+        self._clock.call_at(self._began + self._factor * seconds, self._end, step, repeats)
 
     def _interrupt(self) -> None:
         """Cut a run of decode steps short at the next boundary."""
         if self._step and self._repeats > 1:
-            shape, elapsed = self._step.shape, self._clock.now - self._began
+            shape, elapsed = self._step.shape, (self._clock.now - self._began) / self._factor
             done = self.profile.steps_to_reach(shape.decodes, shape.context, elapsed)
             if done < self._repeats:
                 self._run_for(self._step, done)

@@ -1,6 +1,7 @@
 """Workloads that need no file. Their parts have sizes and keys, but no text."""
 
 from collections.abc import Iterator
+from itertools import repeat
 from random import Random
 
 from benchmark.workloads.model import Load, Part, Session, Turn, Workload, WorkloadError
@@ -19,13 +20,13 @@ def chat(
     user: Count = 250,
     output: Count = 300,
     think: Amount = 10,
+    change_every: Count | None = None,
 ) -> Workload:
     """Short conversations, each under one of a few system prompts."""
     sizes = _catalogue(systems, system, spread=0.3)
 
     def sessions(random: Random) -> Iterator[Session]:
-        prompts = [_part(random, "system", size) for size in sizes]
-        while True:
+        for prompts in _topics(random, sizes, change_every):
             opening = [random.choice(prompts), _question(random, user)]
             said = [Turn(opening, size_around(random, output))]
             more = _turn_count(random, turns) - 1
@@ -80,6 +81,7 @@ def documents(
     output: Count = 150,
     popularity: Popularity = "zipf",
     exponent: Amount = 1.0,
+    change_every: Count | None = None,
 ) -> Workload:
     """Single questions about a library of long documents."""
     drawn = _catalogue(count, document, spread=0.45)
@@ -87,8 +89,7 @@ def documents(
     weights = cumulative_weights(count, popularity, exponent)
 
     def sessions(random: Random) -> Iterator[Session]:
-        library = [_part(random, "system", size) for size in sizes]
-        while True:
+        for library in _topics(random, sizes, change_every):
             yield _ask(random, random.choices(library, cum_weights=weights), question, output)
 
     return Workload("documents", sessions, default_load=Load(rate=3))
@@ -116,12 +117,17 @@ def groups(
     return Workload("groups", sessions, count=groups * size, default_load=Load(concurrency=16))
 
 
-def hot_prefix(*, shared: Tokens = 8_000, own: Count = 1_000, output: Count = 200) -> Workload:
+def hot_prefix(
+    *,
+    shared: Tokens = 8_000,
+    own: Count = 1_000,
+    output: Count = 200,
+    change_every: Count | None = None,
+) -> Workload:
     """Every request starts with the same long prefix."""
 
     def sessions(random: Random) -> Iterator[Session]:
-        prefix = _prefix(random, shared)
-        while True:
+        for prefix in _topics(random, [shared] if shared else [], change_every):
             yield _ask(random, prefix, own, output)
 
     return Workload("hot-prefix", sessions, default_load=Load(rate=16))
@@ -141,6 +147,13 @@ def _catalogue(count: int, mean: int, spread: float) -> list[int]:
     """Sizes that every seed shares, so that seeds differ in their traffic only."""
     random = Random(0)
     return [size_around(random, mean, spread) for _ in range(count)]
+
+
+def _topics(random: Random, sizes: list[int], change_every: int | None) -> Iterator[list[Part]]:
+    """The shared prefixes for each session. All are new after every `change_every` sessions."""
+    while True:
+        parts = [_part(random, "system", size) for size in sizes]
+        yield from repeat(parts, change_every) if change_every else repeat(parts)
 
 
 def _turn_count(random: Random, mean: int) -> int:

@@ -65,6 +65,8 @@ class Load:
     """Requests a second, whatever the answers do. Sessions start at the rate that gives this."""
     concurrency: int | None = None
     """Alone: how many users, each of whom waits for an answer. With `rate`: a cap in the client."""
+    shape: str = "steady"
+    """How `rate`, which is then the peak, changes over the run."""
 
     def __str__(self) -> str:
         return f"{self.rate:.3g}/s" if self.rate else f"{self.concurrency} users"
@@ -75,5 +77,5 @@ class Load:
 
     def times(self, factor: float) -> "Load":
         if self.rate:
-            return Load(self.rate * factor, self.concurrency)
+            return Load(self.rate * factor, self.concurrency, self.shape)
         return Load(None, max(round(self.level * factor), 1))

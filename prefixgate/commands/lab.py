@@ -6,10 +6,12 @@ import contextlib
 import math
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchmark.workloads.model import Load, Workload, WorkloadError
+from benchmark.workloads.shapes import SHAPES
 from prefixgate.errors import UserError
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ def add_lab_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="users who each wait for an answer; with --rate, a cap on open requests",
     )
+    add("--shape", choices=SHAPES, default="steady", help="how --rate, its peak, changes over time")
     add("--duration", type=positive, metavar="SECONDS", help="send for this long")
     add("--requests", type=positive_int, metavar="N", help="send at most this many")
     add("--seed", type=int, default=0, help="the same seed gives the same traffic (default: 0)")
@@ -97,6 +100,13 @@ def read_workload(args: Namespace) -> Workload:
 
 
 def read_loads(args: Namespace, workload: Workload) -> list[Load]:
+    loads = _steady_loads(args, workload)
+    if args.shape != "steady" and not (args.duration and all(load.rate for load in loads)):
+        raise UserError(f"--shape {args.shape} needs a --rate and a --duration")
+    return [replace(load, shape=args.shape) for load in loads]
+
+
+def _steady_loads(args: Namespace, workload: Workload) -> list[Load]:
     if args.rate or args.concurrency:
         rates, caps = args.rate or [None], args.concurrency or [None]
         if len(rates) > 1 and len(caps) > 1:

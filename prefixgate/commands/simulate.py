@@ -12,11 +12,12 @@ from prefixgate.errors import UserError
 
 if TYPE_CHECKING:
     from benchmark.results import Run
-    from benchmark.simulator.conditions import Setup
+    from benchmark.simulator.conditions import Incident, Setup
     from benchmark.simulator.experiment import Experiment
     from benchmark.workloads.model import Load
 
 USUAL_POLICIES = ["prefix", "sglang-shipped", "llm-d-b", "dynamo-tuned", "lmetric", "round-robin"]
+INCIDENT = "a worker may join, leave, fail, slow down, or recover: fail:120"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,6 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--seeds", type=count, metavar="N", help="seeds for each point (default: 3; suite: 5)")
     add("--knee", action="store_true", help="find the highest load that keeps 90%% in the SLO")
     add("--suite", nargs="*", metavar="CASE", help="run the standard suite, or some of it")
+    add("--search", type=count, metavar="N", help="look for losses in N random scenarios")
     add("--data", type=Path, metavar="DIR", help="the folder of the suite's public traces")
     add("--jobs", type=count, metavar="N", help="processes to use (default: one a core)")
 
@@ -34,11 +36,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--workers", type=count, nargs="+", default=[8], metavar="N", help="(default: 8)")
     add("--cache-tokens", type=count, nargs="+", metavar="N", help="each worker's cache")
     add("--host-tokens", type=count, metavar="N", help="each worker's host-memory tier")
-    add("--profile", metavar="FILE", help="a worker's timing, from bench --fit (default: an H100)")
+    add("--profile", nargs="+", metavar="NAME", help="timings, or files of them (default: h100-8b)")
     add("--speeds", type=number, nargs="+", default=[1.0], metavar="X", help="dealt out in turn")
+    add(
+        "--step-noise", type=share, default=0.0, metavar="S", help="steps' times vary by this share"
+    )
+    add("--order", choices=("arrival", "prefix"), default="arrival", help="of a worker's own queue")
+    add("--incident", type=incident, nargs="+", default=[], metavar="KIND:SECONDS", help=INCIDENT)
     add("--gateways", type=count, default=1, metavar="N", help="their shared view lags 50 ms")
     add("--max-wait", type=float, default=50.0, metavar="SECONDS", help="as for serve")
-    add("--exact-view", action="store_true", help="policies see the workers' real caches")
+    add("--exact-view", action="store_true", help="follow the workers' cache events")
 
     add = parser.add_argument_group("clients").add_argument
     add("--direct-share", type=share, default=0.0, metavar="S", help="traffic round the gateway")
@@ -52,11 +59,23 @@ def share(text: str) -> float:
     return value
 
 
+def incident(text: str) -> Incident:
+    from benchmark.simulator.conditions import INCIDENTS, Incident
+
+    kind, colon, seconds = text.partition(":")
+    if kind not in INCIDENTS or not colon:
+        raise ArgumentTypeError(f"should be one of {', '.join(INCIDENTS)} and a time, as fail:120")
+    return Incident(kind, lab.positive(seconds))
+
+
 def run(args: Namespace) -> None:
     from concurrent.futures import ProcessPoolExecutor
 
     from benchmark.simulator.experiment import Experiment
 
+    if args.search:
+        _search(args)
+        return
     in_suite = args.suite is not None
     policies = _policies(args.policy or (["prefix"] if in_suite else USUAL_POLICIES))
     seeds = range(args.seed, args.seed + (args.seeds or (5 if in_suite else 3)))
@@ -66,6 +85,19 @@ def run(args: Namespace) -> None:
         with experiment.progress:
             runs = (_suite if in_suite else _sweep)(experiment, args, policies, notes)
     lab.publish(runs, args, "simulated", notes)
+
+
+def _search(args: Namespace) -> None:
+    from concurrent.futures import ProcessPoolExecutor
+
+    from benchmark.simulator.search import describe, search
+
+    if args.suite is not None or args.knee or args.json or args.html or args.plot:
+        raise UserError("--search draws its own fleets and traffic, and prints its own report")
+    policies = _policies(args.policy or ["prefix"])
+    with ProcessPoolExecutor(args.jobs) as pool:
+        results = search(pool, policies, range(args.seed, args.seed + args.search))
+    print(describe(results, policies))
 
 
 def _policies(names: list[str]) -> list[str]:
@@ -87,10 +119,19 @@ def _setups(args: Namespace) -> list[Setup]:
     from prefixgate.profiles import read_profile
     from router.scheduling.settings import QueueSettings
 
-    profile, duration = read_profile(args.profile), args.duration or Setup.duration
-    profile = structs.replace(profile, host_tokens=args.host_tokens or profile.host_tokens)
+    def fleet(workers: int, cache_tokens: int | None) -> Setup:
+        sizes = {"cache_tokens": cache_tokens, "host_tokens": args.host_tokens}
+        given = {name: size for name, size in sizes.items() if size}
+        first, *others = (structs.replace(profile, **given) for profile in profiles)
+        return replace(setup, workers=workers, profile=first, other_profiles=tuple(others))
+
+    profiles = [read_profile(spec) for spec in args.profile or [None]]
+    duration = args.duration or Setup.duration
     setup = Setup(
         speeds=tuple(args.speeds),
+        step_noise=args.step_noise,
+        order=args.order,
+        incidents=tuple(args.incident),
         exact_view=args.exact_view,
         gateways=args.gateways,
         direct_share=args.direct_share,
@@ -102,11 +143,7 @@ def _setups(args: Namespace) -> list[Setup]:
         warmup=duration / 4,
         requests=args.requests,
     )
-    return [
-        replace(setup, workers=workers, profile=structs.replace(profile, cache_tokens=tokens))
-        for workers in args.workers
-        for tokens in args.cache_tokens or [profile.cache_tokens]
-    ]
+    return [fleet(count, size) for count in args.workers for size in args.cache_tokens or [None]]
 
 
 def _sweep(
@@ -142,7 +179,7 @@ def _sweep(
 def _suite(
     experiment: Experiment, args: Namespace, policies: list[str], notes: list[str]
 ) -> list[Run]:
-    from benchmark.simulator.suite import SUITE, compare, find_knee
+    from benchmark.simulator.suite import SUITE, compare, find_knee, gpu_limit
 
     cases, runs = {case.name: case for case in SUITE}, []
     if unknown := set(args.suite) - set(cases):
@@ -159,6 +196,7 @@ def _suite(
                 knees |= {p: experiment.knee(replace(arm, policy=p)) for p in policies}
                 found = ", ".join(f"{name} {knee or 'not found'}" for name, knee in knees.items())
                 notes.append(f"Knees of {case.name}, the best baseline's first: {found}.")
+            notes.append(f"GPU time limits {case.name} to {gpu_limit(arm):.3g} requests a second.")
             runs += [run for point in compare(experiment, arm, policies) for run in point]
     if not runs:
         raise UserError("\n".join(notes))

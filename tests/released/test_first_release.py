@@ -15,6 +15,7 @@ import redis
 
 from prefixgate.batch.journal import open_journal
 from prefixgate.cli import main
+from prefixgate.profiles import read_profile
 from router.accounting.reading import read_records
 from router.accounting.record import TracedRecord
 from router.protocol.events import Tier
@@ -33,6 +34,11 @@ def stored(tmp_path, monkeypatch):
     clock, elapsed = time.time, time.time() - DUMP["time"]
     monkeypatch.setattr(time, "time", lambda: clock() - elapsed)
     return shutil.copytree(Path(__file__).parent / "first", tmp_path / "first")
+
+
+def test_a_timing_profile_opens_whole(stored):
+    path = stored / "profile.json"
+    assert msgspec.to_builtins(read_profile(str(path))) == json.loads(path.read_text())
 
 
 def decoded(fields):

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmark.simulator.conditions import Setup
+from benchmark.simulator.conditions import Incident, Setup
 from benchmark.simulator.experiment import Arm
 from benchmark.simulator.simulation import NETWORK_DELAY, Simulation
 from benchmark.workloads.model import Load, Part, Session, Turn, Workload
@@ -30,9 +30,9 @@ def conversations(count, turns):
 
 def test_a_lone_conversation_takes_the_time_that_the_profile_says():
     first, second = records(conversations(1, 2), Load(concurrency=1))
-    prefill = 0.007 + 6400 * 27e-6 + 6400 * 3200 * 1.05e-9
+    prefill = 6.5e-3 + 6400 * 19.8e-6 + 6400 * 3200 * 0.83e-9
     assert first.ttft == pytest.approx(NETWORK_DELAY + prefill)
-    assert first.tpot == pytest.approx(0.007 + 47e-9 * 6432.5)
+    assert first.tpot == pytest.approx(6.5e-3 + 46e-9 * 6432.5)
     assert (second.prompt_tokens, second.cached_tokens) == (12_865, 6464)
 
 
@@ -75,6 +75,8 @@ def test_hit_rates_rise_from_round_robin_to_affinity_to_an_unbounded_cache():
         {"streamed": False},
         {"exact_view": True},
         {"speeds": (1, 0.25)},
+        {"step_noise": 0.3, "order": "prefix"},
+        {"incidents": (Incident("fail", 5), Incident("join", 8), Incident("leave", 12))},
     ],
     ids=str,
 )
@@ -83,7 +85,7 @@ def test_an_overloaded_run_ends_with_every_book_at_zero(condition):
     simulation = Simulation(make_workload("chat"), POLICIES["prefix"], Load(rate=60), setup, 0)
     sent = simulation.run()
     simulation.clock.run(simulation.clock.now + 5)
-    assert {record.failure for record in sent} <= {None, "refused", "timed out"}
+    assert {record.failure for record in sent} <= {None, "refused", "timed out", "cut short"}
     for scheduler in simulation.gateways.schedulers:
         assert not scheduler.queued
         for target in scheduler.targets.values():
@@ -96,5 +98,5 @@ def test_the_command_finds_a_knee_for_a_policy_of_ones_own(tmp_path):
     flags = f"--workload no-sharing --workers 1 --duration 40 --seeds 1 --knee --policy {policy}"
     assert main(["simulate", *flags.split(), "--json", str(out)]) == 0
     runs = json.loads(out.read_text())["runs"]
-    half, knee, double = (r["summary"] for r in runs if r["setup"]["cache"] != "unbounded")
+    half, knee, *_, double = (r["summary"] for r in runs if r["setup"]["cache"] != "unbounded")
     assert half["attainment"] >= knee["attainment"] >= 0.9 > double["attainment"]

@@ -17,13 +17,13 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A worker's timings, in seconds, and its sizes. The defaults are an 8B model on one H100."""
 
-    step: Seconds = 7e-3
-    context_token: Seconds = 47e-9
+    step: Seconds = 6.5e-3
+    context_token: Seconds = 46e-9
     """Each step, for each token of the decoding sequences."""
     decode_sequence: Seconds = 0.0
     """Each step, for each decoding sequence. It matters where compute is scarce, as on a CPU."""
-    prefill_token: Seconds = 27e-6
-    attention: Seconds = 1.05e-9
+    prefill_token: Seconds = 19.8e-6
+    attention: Seconds = 0.83e-9
     """For each prefill token, times the tokens before it."""
     cache_tokens: Size = 440_000
     host_tokens: Count = 0
