@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Self
 
 from router.protocol.events import Tier
 from router.tokenizer.blocks import HASH_BYTES
@@ -92,14 +92,3 @@ class PrefixLock:
     """The length of an earlier answer that followed the known part. It may be cached too."""
     idle: list[tuple[int, int, float]] = field(default_factory=list)
     """The start, end and last use of each held node that nobody was using, deepest first."""
-
-
-class Use(NamedTuple):
-    """How a prompt's prefix is being used."""
-
-    running: dict[Shelf, int]
-    """Like a match, but of blocks that running requests use."""
-    sharers: int
-    """The most requests that one worker is running on the longest match."""
-    branches: int
-    """How many different ways other prompts go on from there."""

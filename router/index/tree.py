@@ -7,9 +7,9 @@ Sizes and depths are counted in blocks.
 
 from __future__ import annotations
 
-from router.index.entries import Entry, Node, PrefixLock, Shelf, Use
+from router.index.entries import Entry, Node, PrefixLock, Shelf
 from router.protocol.events import Tier
-from router.tokenizer.blocks import HASH_BYTES, cut_blocks
+from router.tokenizer.blocks import HASH_BYTES, count_blocks, cut_blocks
 
 
 class PrefixTree:
@@ -43,14 +43,19 @@ class PrefixTree:
                 hits = dict.fromkeys(upper.holders, upper.end) | hits
         return hits
 
-    def in_use(self, hashes: bytes) -> Use:
+    def in_use(self, hashes: bytes) -> dict[Shelf, int]:
+        """Like a match, but of blocks that running requests use."""
         node, depth = self.root.follow(hashes)
         used: dict[Shelf, int] = {}
         for upper in node.lineage():
             end = min(upper.end, depth)
             used = {shelf: end for shelf, entry in upper.holders.items() if entry.locks} | used
-        sharers = max([entry.locks for entry in node.holders.values()], default=0)
-        return Use(used, sharers, len(node.children) if depth == node.end else 0)
+        return used
+
+    def outgrows(self, hashes: bytes) -> bool:
+        """Whether a prompt follows one stored prefix to its last node, and goes well beyond it."""
+        node, _ = self.root.follow(hashes)
+        return not node.children and count_blocks(hashes) > node.end + 1
 
     def below_device(self, shelf: Shelf, hashes: bytes) -> int:
         """How many blocks of its hit a worker would have to load from host memory or disk."""

@@ -16,7 +16,7 @@ class Dynamo(Policy):
 
     def choose(self, job: Job, hits: Hits) -> Target | None:
         tokens, size = job.prompt.tokens, self.context.block_size
-        shared = self.context.tree.in_use(job.prompt.hashes).running
+        shared = self.context.tree.in_use(job.prompt.hashes)
 
         def cost(target: Target) -> int:
             prefill = max(target.load.prefill + tokens - self.credit * hits[target], 0)

@@ -10,12 +10,21 @@ import msgspec
 from router.fleet.roster import Override, Roster
 from router.replication.changes import Locked, decode_changes
 from router.replication.shared_tree import SharedTree
+from router.scheduling.pressure import Demand
+from router.scheduling.queue import Front
 from router.scheduling.scheduler import FleetScheduler
 from router.scheduling.target import Load
 from router.tenants.directory import Directory
 from router.tenants.tenant import Spending
 
 CONFIRM_INTERVAL = 0.25
+
+
+class PoolReport(msgspec.Struct):
+    """What lets the gateways schedule a pool as one, though each has a queue of its own."""
+
+    demand: Demand
+    front: Front | None = None
 
 
 class ReplicaReport(msgspec.Struct):
@@ -27,6 +36,7 @@ class ReplicaReport(msgspec.Struct):
     queued: int = msgspec.field(default=0, name="held")
     work: dict[str, dict[str, float]] = {}
     """By pool and tenant: the seconds of GPU time that it has ever started."""
+    pools: dict[str, PoolReport] = {}
 
 
 _decode_report = msgspec.msgpack.Decoder(ReplicaReport).decode
@@ -60,6 +70,10 @@ class Replica:
             overrides=self._roster.overrides if self._roster else {},
             queued=scheduler.queued,
             work={name: pool.work_started for name, pool in scheduler.pools.items()},
+            pools={
+                name: PoolReport(pool.context.pressure.demand(now), pool.queue.front(pool.targets))
+                for name, pool in scheduler.pools.items()
+            },
         )
         return msgspec.msgpack.encode(changes) if changes else b"", msgspec.msgpack.encode(report)
 
@@ -85,6 +99,10 @@ class Replica:
         earlier, self._reports = self._reports, reports
         self._scheduler.queued_elsewhere = [report.queued for report in reports.values()]
         self._scheduler.set_loads_elsewhere([report.loads for report in reports.values()])
+        for name, pool in self._scheduler.pools.items():
+            heard = [report.pools[name] for report in reports.values() if name in report.pools]
+            pool.context.pressure.elsewhere = [each.demand for each in heard]
+            pool.queue.elsewhere = [each.front for each in heard if each.front]
         if self._tenants:
             self._tenants.hear({gateway: report.spending for gateway, report in reports.items()})
         for gateway, report in reports.items():

@@ -2,13 +2,18 @@
 
 Engines evict in LRU order. So a block that is missing shows that everything
 older is missing too: after a restart, a flush, or traffic that went round the gateway.
+That says nothing of newer blocks, so several misses with no hit between them count as a flush.
 """
+
+from math import nextafter
 
 from router.index.tree import PrefixTree
 from router.scheduling.job import Counts
 from router.scheduling.plan import Reservation
+from router.scheduling.target import Miss
 
 LARGEST_USUAL_BLOCK = 128
+MISSES_OF_A_FLUSH = 4
 
 
 def correct_tree(
@@ -24,14 +29,17 @@ def correct_tree(
     found = counts.cached * prompt.tokens // counts.prompt + slack
     # Blocks that were in use are left out: they may not have been computed yet.
     missing = [used for _, end, used in idle if end * block_size > found]
-    if not missing:
-        if idle and target.suspect_before is not None:
-            *_, oldest_found = idle[0]
-            if counts.cached and oldest_found <= target.suspect_before:
-                target.suspect_before = None
-    elif target.suspect_before is None:
-        # One miss can have a cause of its own, and believing it could cost the whole view.
-        target.suspect_before = missing[-1]
-    else:
-        tree.correct(target.shelf, min(target.suspect_before, missing[-1]), now)
-        target.suspect_before = max(target.suspect_before, missing[-1])
+    misses = target.misses
+    if missing:
+        misses.append(Miss(missing[-1], reservation.started))
+        if len(misses) >= MISSES_OF_A_FLUSH:
+            tree.correct(target.shelf, nextafter(min(miss.asked for miss in misses), 0), now)
+            misses.clear()
+        elif len(misses) > 1:  # One can have a cause of its own, and is not believed.
+            tree.correct(target.shelf, sorted(miss.used for miss in misses)[-2], now)
+    elif misses and idle and counts.cached:
+        *_, oldest_found = idle[0]
+        if oldest_found <= max(miss.used for miss in misses):
+            misses.clear()
+        elif oldest_found < misses[0].asked:  # No flush, but what is older may still be gone.
+            misses[:] = [max(misses)]

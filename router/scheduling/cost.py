@@ -15,10 +15,12 @@ SPEED_DOUBT = 4.0
 PRICE_DOUBT = 1.0
 """The variance of the first guesses' logarithms: of all together, and of each alone."""
 SAMPLE_NOISE = 0.2
+STREAM_NOISE = 0.1
 CLOCK_NOISE = 0.003
 """A sample's least standard error: as a share of its time, and in seconds besides."""
 DRIFT = 1e-4
-"""The variance added with each sample, so that a worker's speed may change."""
+IDLE_DRIFT = 0.2
+"""The variance added with each sample, and by a long pause, as a worker's speed may change."""
 OUTLIER = 2.0
 """In standard errors. A sample that is further off counts as if it were this far."""
 KNOWN_VARIANCE = 0.5
@@ -37,6 +39,19 @@ class Effort(NamedTuple):
     @classmethod
     def of_prefill(cls, cached: int, tokens: int) -> "Effort":
         return cls(tokens - cached, (tokens - cached) * (tokens + cached) / 2)
+
+
+class SpeedSample(NamedTuple):
+    """How long an effort took."""
+
+    effort: Effort
+    seconds: float
+    blur: float = 0.0
+    """In seconds: how much of other requests' work it may include or lack, unknown to us."""
+    queued: bool = False
+    """It ends with a first token, so it includes a wait in the engine's queue."""
+    streamed: bool = False
+    """It begins with one, so it includes none."""
 
 
 @dataclass(slots=True)
@@ -80,12 +95,17 @@ class CostEstimator:
     def start_from(self, guess: CostModel) -> None:
         self.model = replace(guess)
 
-    def learn(self, effort: Effort, seconds: float, queued: bool = False) -> None:
-        """`queued` says that the sample includes a wait in the engine's queue."""
-        model = self.model
+    def doubt(self, share: float) -> None:
+        """Give up this share of its certainty, so that the next samples count for more."""
+        for i, row in enumerate(self._covariance if share else ()):
+            row[:] = [cell + share * IDLE_DRIFT * (1 + (i == j)) for j, cell in enumerate(row)]
+
+    def learn(self, sample: SpeedSample) -> None:
+        model, (effort, seconds, blur, queued, streamed) = self.model, sample
         parts = list(map(mul, model.prices, effort))
         jitter = self._queue_jitter(sum(parts), seconds) if queued else CLOCK_NOISE
-        noise = SAMPLE_NOISE**2 + (jitter / sum(parts)) ** 2
+        noise = (STREAM_NOISE if streamed else SAMPLE_NOISE) ** 2
+        noise += (jitter**2 + blur**2) / sum(parts) ** 2
         moves = [0.0] * 4
         # The filter is linear only near its estimate, so after a long move it looks again.
         for _ in range(8):
@@ -106,7 +126,7 @@ class CostEstimator:
             for row, own in zip(self._covariance, spread, strict=True)
         ]
         for i, row in enumerate(self._covariance):
-            row[i] += DRIFT / 10 * (row[i] < PRICE_DOUBT)
+            row[i] += DRIFT * (row[i] < PRICE_DOUBT)
         self.samples += 1
 
     def _queue_jitter(self, expected: float, seconds: float) -> float:

@@ -31,8 +31,6 @@ class Reservation:
     """Where its next sample starts. None if that would tell nothing of the worker's speed."""
     alone: bool
     """Whether its worker was idle when it started."""
-    missed: bool
-    """Whether it was counted as late while it waited."""
     first_token: float | None = None
 
     @property

@@ -17,7 +17,7 @@ Hits = dict[Target, int]
 """Every worker that could take a request, with the prompt tokens that it has cached."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     """All that a policy may consult of its pool. So it runs alike in a gateway and a simulation."""
 
@@ -27,11 +27,14 @@ class Context:
     random: Random
     settings: QueueSettings
     learned: Learned = field(default_factory=Learned)
-    pressure: Pressure = field(default_factory=Pressure)
+    queue: Queue = field(default_factory=Queue)
     targets: list[Target] = field(default_factory=list)
     """The workers in service."""
     members: dict[str, list[Target]] = field(default_factory=dict)
     """The same, under each model name that they list."""
+
+    def __post_init__(self) -> None:
+        self.pressure = Pressure(self.targets, self.block_size)
 
     def candidates(self, job: Job) -> Sequence[Target]:
         """The workers that could take a request now."""

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from router.index.entries import PrefixLock
 from router.protocol.errors import ApiError
+from router.scheduling import tuning
 from router.scheduling.correction import correct_tree
+from router.scheduling.cost import Effort
 from router.scheduling.job import BACKGROUND, Counts, Job
 from router.scheduling.plan import PlanStep, Reservation
 from router.scheduling.policy import Context, Policy, Start
-from router.scheduling.queue import OnDecided, Queue, QueueEntry
+from router.scheduling.queue import OnDecided, QueueEntry
 from router.scheduling.retries import Retries
-from router.scheduling.target import LEAST_DUTY, Target
+from router.scheduling.target import Target
 from router.tokenizer.blocks import hash_at
 
 RETRY_AFTER = 5
@@ -28,7 +30,7 @@ class Pool:
     def __init__(self, policy: type[Policy], context: Context) -> None:
         self.context, self.policy = context, policy(context)
         self.targets = context.targets
-        self.queue = Queue()
+        self.queue = context.queue
         self.running: dict[Reservation, None] = {}
         self.work_started: dict[str, float] = {}
         """Seconds of GPU time for each tenant, through this gateway. They only grow."""
@@ -68,10 +70,7 @@ class Pool:
         elif not job.computes:
             idlest = self.policy.cheapest(candidates, lambda target: target.load.requests)
             self._start(entry, Start(idlest, {idlest: 0}, "cold"))
-        elif not self.queue:
-            self.context.pressure.relax(self._clock())
-            self._ask(entry, candidates)
-        elif self.policy.backfills and not self.queue.has_rivals(job):
+        elif not self.queue or (self.policy.backfills and not self.queue.has_rivals(job)):
             self._ask(entry, candidates)
         else:
             self._ask(entry, ())
@@ -130,11 +129,9 @@ class Pool:
             target.backlog.silent_streams -= job.streamed
             target.backlog.passed(reservation.through, target.cost, now)
             if counts is None:
-                stall = target.backlog.seconds(now) / LEAST_DUTY
-                target.stalled_until = min(target.stalled_until, now + stall)
+                target.pace.dropped(target.backlog.seconds(now), now)
         if counts and job.computes:
             self._learned.answered(reservation, counts, now)
-            self._judge(reservation, counts.output, now)
         target.mark(now)
         target.charge(-1, -reservation.prefill, -job.prompt.tokens)
         self._unlock(reservation, counts, now)
@@ -145,7 +142,8 @@ class Pool:
         """Called when any gateway starts a prompt of `tokens` on one of the pool's workers."""
         now, size = self._clock(), self.context.block_size
         cached = min(self._learned.expected_hit(lock, size), tokens)
-        target.add_prefill(cached, tokens, lock.loaded * size, now, self._settings.tpot)
+        seconds = target.add_prefill(cached, tokens, lock.loaded * size, now)
+        target.pace.add(seconds, target.step_time, self._settings.tpot, self._learned.output, now)
         self._learned.reuse.asked(lock.hashes, now)
         self.queue.wake_sharers(hash_at(lock.hashes, lock.known))
 
@@ -185,6 +183,9 @@ class Pool:
     def _ask(self, entry: QueueEntry, offered: Sequence[Target]) -> bool:
         """Start or enqueue a request, as the policy says. Did it start?"""
         verdict = self.policy.decide(entry, offered)
+        if entry.wait is None and entry.job.priority != BACKGROUND:  # A batch is no demand.
+            best = max(verdict.hits.values()) if isinstance(verdict, Start) else verdict.cached
+            self._count_arrival(entry.job, best)
         if isinstance(verdict, Start):
             self.queue.remove(entry)
             self._start(entry, verdict)
@@ -193,10 +194,23 @@ class Pool:
             job = entry.job
             first_missing = hash_at(job.prompt.hashes, verdict.cached // self.context.block_size)
             self.queue.put(entry, verdict, first_missing)
-            if verdict.late and not entry.missed and job.priority != BACKGROUND:
-                entry.missed = True  # Waiting for its end would delay the news.
-                self.context.pressure.record(True, self._clock())
         return False
+
+    def _count_arrival(self, job: Job, cached: int) -> None:
+        """Add a request to the demand. `cached` is its longest match."""
+        (tokens, hashes), now = (job.prompt.tokens, job.prompt.hashes), self._clock()
+        learned, steps = self._learned, self._learned.expected_steps(job)
+        effort = Effort(*Effort.of_prefill(cached, tokens)[:2], steps, steps * (tokens + steps / 2))
+        if 2 * cached > tokens:
+            learned.count_warm(self.context.tree.outgrows(hashes))
+        prefill = learned.typical.prefill(cached, tokens) / self._settings.ttft
+        evicted = (
+            prefill > tuning.HARMLESS_PREFILL
+            and learned.sessions > 1 / 2  # Holding helps sessions, and only delays documents.
+            and learned.reuse.was_seen(hashes, (cached + tokens) // 2 // self.context.block_size)
+        )
+        self.context.pressure.arrived(effort, prefill > 1, evicted, now)
+        learned.doubt_idle(self.targets, now)
 
     def _start(self, entry: QueueEntry, start: Start) -> None:
         job, (target, hits, reason), now = entry.job, start, self._clock()
@@ -205,6 +219,8 @@ class Pool:
         self.queue.charge(job.tenant, work)
         self.work_started[job.tenant] = self.work_started.get(job.tenant, 0.0) + work
 
+        if (best := max(hits.values())) > hits[target] and job.priority != BACKGROUND:
+            self.context.pressure.recomputed(Effort.of_prefill(hits[target], best))
         before = target.mark(now)
         lock = self.context.tree.lock(target.shelf, job.prompt.hashes, now)
         self.prefix_locked(target, lock, tokens)
@@ -214,31 +230,18 @@ class Pool:
             lock,
             started=now,
             predicted=_reusable(hits[target], tokens, target),
-            best=_reusable(max(hits.values()), tokens, target),
+            best=_reusable(best, tokens, target),
             reason=reason,
             through=target.backlog.sent,
             # Where the cache is full, the engine keeps it waiting for a time that no model gives.
             mark=before if job.reads_cache and target.free_blocks >= 0 else None,
             alone=not target.context,
-            missed=entry.missed,
         )
         target.charge(1, reservation.prefill, tokens)
         target.backlog.silent_streams += job.streamed
         self.running[reservation] = None
         answer = PlanStep(reservation)
         entry.on_decided((PlanStep(reservation, True), answer) if job.prefill_first else (answer,))
-
-    def _judge(self, reservation: Reservation, output: int, now: float) -> None:
-        """Count whether a request met its targets."""
-        job, first = reservation.job, reservation.first_token
-        if reservation.missed or job.priority == BACKGROUND:
-            return
-        ttft, decoding = self._settings.ttft, self._settings.tpot * max(output - 1, 1)
-        if first is None:
-            missed = now - job.arrived > ttft + decoding
-        else:
-            missed = first - job.arrived > ttft or now - first > decoding
-        self.context.pressure.record(missed, now)
 
     def _unlock(self, reservation: Reservation, counts: Counts | None, now: float) -> None:
         tree, size = self.context.tree, self.context.block_size

@@ -1,9 +1,9 @@
 """A pool's queue: the one place where a waiting request is.
 
 Requests take turns by class: higher priority first, then the tenant that has had least GPU time.
-Within a class they go by the policy's rank. A class has one heap for each worker that is waited
-for, and one for each model name that any worker will do for. So an event has to look only at a few
-heads, however long the queue is.
+Within a class they go by the policy's rank. A class has heaps for each worker that is waited for,
+and for each model name that any worker will do for: one of late requests, and one of the others.
+So an event has to look only at a few heads, however long the queue is.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
-from itertools import count, islice
+from itertools import count, islice, product
 from typing import Any, NamedTuple
 
 from router.protocol.errors import ApiError
@@ -53,13 +53,20 @@ class QueueEntry:
     """When its client began to wait, which for a retry is before it arrived."""
     wait: Wait | None = None
     """Set while it is in the queue."""
-    missed: bool = False
-    """Whether it has been counted as late."""
     first_missing: bytes = b""
     """Entries with the same one share a prefix that no worker holds."""
     ticket: int | None = None
     """Its current place in a heap. Items with any other ticket are stale."""
     due: float = math.inf
+
+
+class Front(NamedTuple):
+    """The cheapest waiting requests of the class whose turn it is, as other gateways hear."""
+
+    priority: int
+    tenant: str
+    cheapest: dict[str, tuple[bool, float]]
+    """Whether it is late, and its work: by the worker that it waits for, or "" for any."""
 
 
 _Item = tuple[Any, int, QueueEntry]
@@ -70,17 +77,17 @@ class _Class:
     """The waiting requests of one priority and tenant."""
 
     entries: OrderedDict[QueueEntry, None] = field(default_factory=OrderedDict)
-    for_worker: dict[Target, list[_Item]] = field(default_factory=dict)
-    for_any: dict[str, list[_Item]] = field(default_factory=dict)
+    for_worker: dict[tuple[Target, bool], list[_Item]] = field(default_factory=dict)
+    for_any: dict[tuple[str, bool], list[_Item]] = field(default_factory=dict)
     ready: int = 0
     """The entries that are not deferred."""
     stale: int = 0
 
     def push(self, entry: QueueEntry, wait: Wait, ticket: int) -> None:
         if wait.target:
-            heap = self.for_worker.setdefault(wait.target, [])
+            heap = self.for_worker.setdefault((wait.target, wait.late), [])
         else:
-            heap = self.for_any.setdefault(entry.job.model, [])
+            heap = self.for_any.setdefault((entry.job.model, wait.late), [])
         entry.ticket = ticket
         heappush(heap, (wait.rank, ticket, entry))
         self.ready += 1
@@ -94,11 +101,11 @@ class _Class:
             for heap in (*self.for_worker.values(), *self.for_any.values()):
                 heap[:] = [item for item in heap if item[1] == item[2].ticket]
                 heapify(heap)
-            self.for_worker = {target: heap for target, heap in self.for_worker.items() if heap}
+            self.for_worker = {key: heap for key, heap in self.for_worker.items() if heap}
 
     def heads(self, workers: Iterable[Target]) -> list[QueueEntry]:
-        heads = []
-        for heap in (*self.for_any.values(), *map(self.for_worker.get, workers)):
+        heads, keys = [], product(workers, (False, True))
+        for heap in (*self.for_any.values(), *map(self.for_worker.get, keys)):
             while heap and heap[0][1] != heap[0][2].ticket:
                 heappop(heap)
             if heap:
@@ -113,6 +120,9 @@ class Queue:
         self.entries: OrderedDict[QueueEntry, None] = OrderedDict()
         """Oldest first."""
         self.bytes = 0
+        self.elsewhere: list[Front] = []
+        """Of this pool's queues in other gateways."""
+        self._work: defaultdict[tuple[Target | None, bool], float] = defaultdict(float)
         self._classes: dict[tuple[int, str], _Class] = {}
         self._served: dict[str, float] = {}
         self._deferred: OrderedDict[QueueEntry, None] = OrderedDict()
@@ -129,8 +139,22 @@ class Queue:
 
     def heads(self, workers: list[Target]) -> Iterator[QueueEntry]:
         """The first of each heap that one of `workers` could serve, in the order of their turns."""
-        for key in sorted(self._classes, key=lambda key: (-key[0], self._served[key[1]])):
+        for key in sorted(self._classes, key=self._turn):
             yield from self._classes[key].heads(workers)
+
+    def work(self, target: Target | None, late: bool) -> float:
+        """The seconds that wait for one worker, or for any. Late ones count only if `late`."""
+        work = self._work
+        return work.get((target, False), 0) + (work.get((target, True), 0) if late else 0)
+
+    def front(self, workers: list[Target]) -> Front | None:
+        if not self.entries:
+            return None
+        key, cheapest = min(self._classes, key=self._turn), dict[str, tuple[bool, float]]()
+        for entry in self._classes[key].heads(workers):
+            if wait := entry.wait:
+                cheapest.setdefault(wait.target.name if wait.target else "", (wait.late, wait.work))
+        return Front(*key, cheapest)
 
     def has_rivals(self, job: Job) -> bool:
         """Whether a new request has another tenant or priority to take turns with."""
@@ -153,7 +177,7 @@ class Queue:
             self._deferred[entry] = None
         else:
             self._class_of(job).push(entry, wait, next(self._tickets))
-            _count_for_worker(wait, 1)
+            self._work[wait.target, wait.late] += wait.work
         self._set_due(entry, wait.until)
 
     def remove(self, entry: QueueEntry) -> None:
@@ -168,6 +192,7 @@ class Queue:
             del self._classes[job.priority, job.tenant]
         if not self.entries:
             self._timers.clear()
+            self._work.clear()
 
     def most_expendable(self, late_before: float) -> QueueEntry:
         """Of the lowest priority, and the tenant with most waiting: the oldest if it is late.
@@ -202,6 +227,10 @@ class Queue:
                 due.append(entry)
         return due
 
+    def _turn(self, key: tuple[int, str]) -> tuple[int, float]:
+        priority, tenant = key
+        return -priority, self._served[tenant]
+
     def _set_due(self, entry: QueueEntry, when: float) -> None:
         if when < entry.due:
             entry.due = when
@@ -224,9 +253,4 @@ class Queue:
             del self._deferred[entry]
         else:
             self._class_of(entry.job).pull(entry)
-            _count_for_worker(wait, -1)
-
-
-def _count_for_worker(wait: Wait, sign: int) -> None:
-    if wait.target and not wait.late:
-        wait.target.queued += sign * wait.work
+            self._work[wait.target, wait.late] -= wait.work

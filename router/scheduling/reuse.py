@@ -3,7 +3,7 @@
 from bisect import bisect
 from itertools import accumulate, pairwise
 
-from router.tokenizer.blocks import HASH_BYTES
+from router.tokenizer.blocks import HASH_BYTES, hash_at
 
 AGES = [0.5 * 2 ** (n / 2) for n in range(28)]
 """The edges of the age bins, in seconds."""
@@ -40,9 +40,10 @@ class Reuse:
         """That a block which has been idle for `age` is used within the horizon."""
         return self._chances[bisect(AGES, age)]
 
-    def chance_within(self, age: float, seconds: float) -> float:
-        back = self._share_back_by(age)
-        return (self._share_back_by(age + seconds) - back) / max(1 - back, 1e-6)
+    def was_seen(self, hashes: bytes, depth: int) -> bool:
+        """Whether an earlier prompt agreed with this one for about `depth` blocks."""
+        block = hash_at(hashes, SAMPLED_DEPTHS[bisect(SAMPLED_DEPTHS, depth) - 1] - 1)
+        return block in self._recent or block in self._older
 
     def asked(self, hashes: bytes, now: float) -> None:
         for end, weight in _SAMPLES:
@@ -66,7 +67,9 @@ class Reuse:
 
     def _refresh(self) -> None:
         self._shares = [0.0, *accumulate(n / max(self._used, 1) for n in self._returned)]
-        self._chances = [self.chance_within(age, HORIZON) for age in (0.0, *AGES)]
+        for index, age in enumerate((0.0, *AGES)):
+            back = self._share_back_by(age)
+            self._chances[index] = (self._share_back_by(age + HORIZON) - back) / max(1 - back, 1e-6)
         fade = 1 - REFRESH / MEMORY
         self._used *= fade
         self._returned = [weight * fade for weight in self._returned]

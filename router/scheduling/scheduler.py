@@ -77,7 +77,7 @@ class FleetScheduler:
 
     def observe(self, target: Target, gauges: Gauges) -> None:
         """Record a worker's load, as a probe found it."""
-        target.observe(gauges, self.block_size)
+        target.observe(gauges, self.block_size, self.clock())
         if target.shelf.lower and not target.shelf.exact:
             self.tree.imitate_tiers(target.shelf)
 

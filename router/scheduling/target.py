@@ -9,14 +9,11 @@ from router.index.entries import Shelf
 from router.protocol.info import CacheInfo
 from router.scheduling.backlog import Backlog, Progress
 from router.scheduling.cost import CostEstimator, CostModel, Effort
+from router.scheduling.pace import Pace
+from router.scheduling.slots import SlotLimit
 
 LOAD_SHARE = 0.2
 """Loading a token from a lower tier costs about this share of computing one with no context."""
-TPOT_MARGIN = 0.8
-"""Streams are paced to this share of the target, as they vary around their mean."""
-LEAST_GOAL = 4
-"""In empty steps. Pacing a worker to a target that it can barely meet would waste it."""
-LEAST_DUTY = 0.15
 
 
 class Load(msgspec.Struct, array_like=True):
@@ -56,6 +53,15 @@ class Mark(NamedTuple):
     """The integral of its context over time."""
 
 
+class Miss(NamedTuple):
+    """Blocks that a worker turned out not to hold."""
+
+    used: float
+    """When they had last been used."""
+    asked: float
+    """When the request for them started."""
+
+
 @dataclass(eq=False, slots=True)
 class Target:
     """One KV cache that requests can be sent to: a worker, or one of its data-parallel ranks."""
@@ -67,8 +73,8 @@ class Target:
     rank: int | None = None
     block_size: int | None = None
     """The engine's own, where it is known."""
-    suspect_before: float | None = None
-    """Set by a surprising miss: what was last used before then may be gone too."""
+    misses: list[Miss] = field(default_factory=list)
+    """The last few that the tree did not foresee, with no hit since that speaks against them."""
 
     load: Load = field(default_factory=Load)
     """From every gateway."""
@@ -78,15 +84,15 @@ class Target:
     """Cache in use that the tree does not explain: outputs, and direct traffic."""
     foreign_context: int = 0
     foreign_waiting: int = 0
-    queued: float = 0.0
-    """Seconds of work that wait for it alone in the gateway's queue, and can still be on time."""
+    slots: SlotLimit = field(default_factory=SlotLimit)
 
     estimator: CostEstimator = field(default_factory=CostEstimator)
     cost: CostModel = field(default_factory=CostModel)
     """The prices to route by: its estimator's, or at a cold start its pool's."""
+    doubt: float = 0.0
+    """From 0 to 1: how far its prices have gone back to its pool's, while it was not used."""
     backlog: Backlog = field(default_factory=Backlog)
-    stalled_until: float = 0.0
-    """When its running streams will have made up for the prefill that stalled their decoding."""
+    pace: Pace = field(default_factory=Pace)
     last_mark: Mark = Mark()  # noqa: RUF009
     sampled_at: float = 0.0
     """When its last sample of decoding ended."""
@@ -97,12 +103,13 @@ class Target:
         return self.load.context + self.foreign_context
 
     @property
+    def step_time(self) -> float:
+        return self.cost.step_time(self.context)
+
+    @property
     def free_blocks(self) -> float:
         """The part of the device's cache that no running request has locked."""
         return self.shelf.device - self.shelf.claimed - self.foreign_blocks
-
-    def step_goal(self, tpot: float) -> float:
-        return max(TPOT_MARGIN * tpot, LEAST_GOAL * self.cost.step)
 
     def mark(self, now: float) -> Mark:
         """Call this before its load changes."""
@@ -115,22 +122,27 @@ class Target:
         self.load.add(requests, prefill, context)
         self.own_load.add(requests, prefill, context)
 
-    def add_prefill(self, cached: int, tokens: int, loaded: int, now: float, tpot: float) -> None:
-        """Any gateway has sent a prompt. `loaded` of its cached tokens are below the device."""
+    def add_prefill(self, cached: int, tokens: int, loaded: int, now: float) -> float:
+        """Any gateway has sent a prompt. Returns the seconds that its prefill should take.
+
+        `loaded` of its cached tokens are below the device.
+        """
         new, attention, *_ = Effort.of_prefill(cached, tokens)
         new += LOAD_SHARE * loaded
-        cost = self.cost
-        self.backlog.add(new, attention, cost, now)
-        duty = max(1 - cost.step_time(self.context) / self.step_goal(tpot), LEAST_DUTY)
-        seconds = cost.token * new + cost.attention * attention
-        self.stalled_until = max(self.stalled_until, now) + seconds / duty
+        self.backlog.add(new, attention, self.cost, now)
+        return self.cost.token * new + self.cost.attention * attention
+
+    def time_per_token(self, now: float) -> float:
+        """What its streams get, with prefill between their steps."""
+        return self.step_time / self.pace.decode_share(now)
 
     def went_idle(self, now: float) -> None:
         """An idle worker has no work left, whatever was estimated."""
         self.backlog.reached(self.backlog.sent, self.cost, now)
-        self.stalled_until = now
+        self.pace.stalled_until = now
 
-    def observe(self, gauges: Gauges, block_size: int) -> None:
+    def observe(self, gauges: Gauges, block_size: int, now: float) -> None:
+        self.slots.observe(*gauges, now)
         self.gauges = gauges
         unexplained = max(gauges.cache_use * self.shelf.device - self.shelf.claimed, 0)
         self.foreign_blocks += (unexplained - self.foreign_blocks) / 2

@@ -3,37 +3,30 @@
 from collections.abc import Collection, Iterator, Sequence
 from math import inf
 from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
+from router.policies.prefix.admission import AdmissionControl
 from router.policies.prefix.pricing import Pricing, Quote
-from router.scheduling.admission import Gate
+from router.policies.prefix.rent import Rent
+from router.scheduling import tuning
 from router.scheduling.job import BACKGROUND, Job
 from router.scheduling.policy import Context, Hits, Policy, Start
 from router.scheduling.queue import Queue, QueueEntry, Wait
 from router.scheduling.target import Target
+from router.tokenizer.blocks import hash_at
 
-CALM = Gate(backlog=0.5, stall=inf, step=inf, cache=0.97)
-PRESSED = Gate(backlog=0.05, stall=0.5, step=0.85, cache=0.97)
-LIGHT = Gate(backlog=0.5, stall=inf, step=0.85, cache=0.97)
-"""For a request that is nearly all decoding, and so stalls no stream."""
-LATE = Gate(backlog=0.05, stall=0.0, step=0.75, cache=0.9)
-"""Stricter, so that room is left for requests that can be on time, at any gateway."""
-
-LIGHT_PREFILL = 0.1
-"""As a share of its work."""
-SHORTLIST = 3
-"""In a large fleet, only this many workers of each kind are priced: best, idlest, any."""
 NEARLY = 8
-"""A worker will do if it has all but an eighth of the prompt that the cheapest has."""
-HARMFUL_DAMAGE = 0.3
-"""As a share of its own prefill: what a late request may evict while the cache is protected."""
-HARMLESS_PREFILL = 0.5
-SAFE_DEADLINE = 0.9
-"""Both in TTFT targets."""
-OVERDUE_SHARE = 0.1
-"""Of all the work started: the part that is kept for the oldest overdue requests."""
-MOST_CREDIT = 1.0
-"""In seconds of work: how much of that share can be saved up."""
+"""Any worker will do if their matches differ by less than an eighth of the prompt."""
 MOMENT = 1e-3
+
+
+class Option(NamedTuple):
+    """A quote, with any wait in the gateway added to its price."""
+
+    price: float
+    quote: Quote
+    ready: bool
+    """Whether the request could start there now."""
 
 
 class PrefixPolicy(Policy):
@@ -44,118 +37,155 @@ class PrefixPolicy(Policy):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._settings, self._pressure = context.settings, context.pressure
-        self._pricing = Pricing(context)
+        self._pricing, self._admission, self._rent = (
+            Pricing(context),
+            AdmissionControl(context),
+            Rent(),
+        )
         self._overdue_credit = 0.0
         self._promoted: QueueEntry | None = None
+        """The overdue request that `order` has just put first."""
 
     def order(
         self, queue: Queue, freed: list[Target] | None
     ) -> Iterator[tuple[QueueEntry, Sequence[Target]]]:
-        now, gate = self.context.clock(), LIGHT if self._pressure.on else CALM
-        workers = freed or self.context.targets
-        free = [target for target in workers if gate.admits(target, 0, self._settings, now)]
+        now, targets = self.context.clock(), self.context.targets
+        free = [target for target in freed or targets if self._admission.has_room(target, now)]
         if not free:
             return
-        oldest = queue.oldest
-        if self._overdue_credit > 0 and self._is_overdue(oldest, now):
-            self._promoted = oldest
-            yield oldest, free
-            # Otherwise smaller requests could take each bit of room as it came free.
-            if self._overdue_credit >= MOST_CREDIT and oldest.wait:
-                free = [target for target in free if target is not oldest.wait.note.target]
-        for entry in queue.heads(free) if free else ():
+        if self._overdue_credit > 0 and self._is_overdue(queue.oldest, now):
+            self._promoted = queue.oldest
+            yield queue.oldest, free
+        # On a tick, those who wait for the busiest worker may also take a free one.
+        busiest = [] if freed else [max(targets, key=lambda target: queue.work(target, late=True))]
+        for entry in queue.heads([*dict.fromkeys(free + busiest)]):
             yield entry, free
 
     def decide(self, entry: QueueEntry, offered: Sequence[Target]) -> Start | Wait:
-        job, now, settings = entry.job, self.context.clock(), self._settings
+        job, wait, now = entry.job, entry.wait, self.context.clock()
         promoted, self._promoted = entry is self._promoted, None
-        gate = None
-        if offered and (wait := entry.wait):  # Price it afresh only if there is any hope.
-            gate = self._gate(wait.note, wait.late and not promoted)
-            hopes = (target for target in offered if wait.target in (None, target))
-            if not any(gate.admits(target, wait.note.blocks, settings, now) for target in hopes):
+        if wait and offered and not promoted:
+            hopes = (self._admission.has_room(each, now, wait.note, wait.late) for each in offered)
+            if not any(hopes):
                 return wait
+        self._pressure.refresh(now)
         hits = self.context.hits(job)
         best = max(hits.values())
-        shortlist = self._shortlist(hits, offered if entry.wait else ())
-        quotes = sorted(self._pricing.quotes(job, hits, best, shortlist, now), key=itemgetter(0))
-        cheapest = quotes[0]
-        enough = hits[cheapest.target] - job.prompt.tokens // NEARLY
-        quotes = [quote for quote in quotes if hits[quote.target] >= enough]
-        alone, late = len(quotes) == 1, self._deadline(job, cheapest) < now
+        quotes = self._pricing.quotes(job, hits, best, self._shortlist(hits, wait, offered), now)
+        late = self._deadline(job, min(quote.prefill for quote in quotes)) < now
         # A request that is late anyway loses little by waiting, and spares those that are not.
-        if late and self._protects(entry, now):
+        if late and self._protects_cache(entry, now):
+            if all(map(self._is_harmful, quotes)):
+                return self._defer(entry, min(quotes, key=itemgetter(0)), best)
             quotes = [quote for quote in quotes if not self._is_harmful(quote)]
-        gate = gate or self._gate(cheapest, late)
-        for quote in quotes:
-            if offered and quote.target not in offered:
-                continue
-            if not settings.max_wait or gate.admits(quote.target, quote.blocks, settings, now):
-                if not offered:
-                    return self._wait(entry, quote, best, now)
-                return self._start(entry, quote, hits, promoted, now)
-        return self._wait(entry, cheapest, best, now, alone, deferred=not quotes)
+        options = [self._option(job, quote, late, promoted, now) for quote in quotes]
+        _, quote, ready = self._choose(entry, options, hits, offered, now)
+        if ready and quote.target in offered:
+            return self._start(entry, quote, hits, promoted, now)
+        passed_one_over = not ready and any(option.ready for option in options)
+        particular = passed_one_over or best - min(hits.values()) > job.prompt.tokens // NEARLY
+        return self._wait(job, quote, best, particular, now)
+
+    def _shortlist(
+        self, hits: Hits, wait: Wait | None, offered: Sequence[Target]
+    ) -> Collection[Target]:
+        """The workers worth pricing. From a random start, so that ties do not herd."""
+        few = tuning.SHORTLIST
+        if wait and offered:
+            rivals = wait.note.target, max(hits, key=hits.__getitem__), *offered[:few]
+            return [target for target in dict.fromkeys(rivals) if target in hits]
+        targets = list(hits)
+        turn = int(self.context.random.random() * len(targets))
+        targets = targets[turn:] + targets[:turn]
+        if len(targets) <= 3 * few:
+            return targets
+        idlest = sorted(targets, key=attrgetter("load.requests"))
+        holders = sorted(idlest, key=hits.__getitem__, reverse=True)
+        return dict.fromkeys([*holders[:few], *targets[:few], *idlest[:few]])
+
+    def _option(self, job: Job, quote: Quote, late: bool, promoted: bool, now: float) -> Option:
+        target, admission, queue = quote.target, self._admission, self.context.queue
+        if promoted:  # It need not fit, or smaller ones would take each bit of room first.
+            ready = admission.has_room(target, now)
+        else:
+            ready = admission.has_room(target, now, quote, late)
+            ready = ready and not (late and admission.gives_way(job, quote))
+        if ready:
+            return Option(quote.price, quote, True)
+        ahead = queue.work(target, late) + queue.work(None, late) / len(self.context.targets)
+        held = ahead * (1 + len(queue.elsewhere)) + MOMENT
+        if late and self._pressure.overloaded:
+            held += max(target.pace.stalled_until - max(now, target.backlog.free_at), 0)
+        return Option(quote.price + held, quote, False)
+
+    def _choose(
+        self,
+        entry: QueueEntry,
+        options: list[Option],
+        hits: Hits,
+        offered: Sequence[Target],
+        now: float,
+    ) -> Option:
+        """The cheapest, with the rent that its prefix has paid taken off the price of a copy."""
+        copies = [option for option in options if option.quote.copy]
+        if entry.wait or not copies:  # One that has paid rent would count its own wait twice.
+            return min(options, key=itemgetter(0))
+        best = max(matches := list(hits.values()))
+        last = hash_at(entry.job.prompt.hashes, best // self.context.block_size - 1)
+        prefix = last, matches.count(best)
+        rent = self._rent.paid(prefix, now)
+        chosen = min(options, key=lambda option: option.price - min(rent, option.quote.copy))
+        if chosen.quote.copy:
+            if chosen.ready and chosen.quote.target in offered:
+                self._rent.bought(prefix)
+        else:
+            lost = chosen.price - min(option.price - option.quote.copy for option in copies)
+            if lost > 0:  # Requests through the other gateways are taken to lose as much.
+                self._rent.pay(prefix, lost * (1 + len(self._pressure.elsewhere)), now)
+        return chosen
 
     def _start(
         self, entry: QueueEntry, quote: Quote, hits: Hits, promoted: bool, now: float
     ) -> Start:
-        credit = min(self._overdue_credit + OVERDUE_SHARE * quote.work, MOST_CREDIT)
-        self._overdue_credit = credit - promoted * quote.work
-        best = max(hits.values())
+        share = tuning.OVERDUE_SHARE
+        if not promoted:
+            self._overdue_credit = min(self._overdue_credit + share * quote.service, share)
+        elif self._pressure.overloaded or entry.job.priority == BACKGROUND:
+            self._overdue_credit -= quote.service
+        # Otherwise there is time for everyone, and overdue requests simply go first.
         if self._is_overdue(entry, now):
             return Start(quote.target, hits, "overdue")
+        best = max(hits.values())
         reason = "spill" if hits[quote.target] < best else "match" if best else "cold"
         return Start(quote.target, hits, reason)
 
-    def _wait(
-        self,
-        entry: QueueEntry,
-        quote: Quote,
-        best: int,
-        now: float,
-        alone: bool = False,
-        deferred: bool = False,
-    ) -> Wait:
-        deadline = self._deadline(entry.job, quote)
-        late = deadline < now
-        until = entry.since + self._settings.max_wait if deferred else inf if late else deadline
-        target = quote.target if alone else None
-        rank = late, quote.work
-        return Wait(rank, quote.work, best, target, until + MOMENT, late, deferred, note=quote)
+    def _wait(self, job: Job, quote: Quote, best: int, particular: bool, now: float) -> Wait:
+        """`particular` says that it waits for the quoted worker, and not for the first free one."""
+        deadline = self._deadline(job, quote.prefill)
+        late, target = deadline < now, quote.target if particular else None
+        until = inf if late else deadline + MOMENT
+        return Wait((late, quote.service), quote.service, best, target, until, late, note=quote)
 
-    def _gate(self, quote: Quote, late: bool) -> Gate:
-        if not self._pressure.on:
-            return CALM
-        return LATE if late else LIGHT if quote.prefill < LIGHT_PREFILL * quote.work else PRESSED
+    def _defer(self, entry: QueueEntry, quote: Quote, best: int) -> Wait:
+        rank, until = (True, quote.service), entry.since + self._settings.max_wait + MOMENT
+        return Wait(rank, quote.service, best, None, until, late=True, deferred=True, note=quote)
 
-    def _deadline(self, job: Job, quote: Quote) -> float:
+    def _deadline(self, job: Job, prefill: float) -> float:
         """The last moment at which a start gives a first token in time."""
         if job.priority == BACKGROUND:
-            return -inf  # Always late, so under pressure it gets only what others leave.
-        return job.arrived + SAFE_DEADLINE * self._settings.ttft - quote.prefill
+            return -inf  # Always late, so it gets only what others leave.
+        return job.arrived + self._settings.ttft - prefill
 
     def _is_overdue(self, entry: QueueEntry, now: float) -> bool:
         return 0 < self._settings.max_wait <= now - entry.since
 
-    def _protects(self, entry: QueueEntry, now: float) -> bool:
+    def _protects_cache(self, entry: QueueEntry, now: float) -> bool:
         return (
-            self._pressure.protecting
+            self._pressure.thrashing
             and now - entry.since < self._settings.max_wait
             and any(target.load.requests for target in self.context.targets)
         )
 
     def _is_harmful(self, quote: Quote) -> bool:
-        sizeable = quote.prefill > HARMLESS_PREFILL * self._settings.ttft
-        return sizeable and quote.damage > HARMFUL_DAMAGE
-
-    def _shortlist(self, hits: Hits, free: Collection[Target]) -> Collection[Target]:
-        """From a random start, so that ties do not herd."""
-        targets = list(hits)
-        turn = int(self.context.random.random() * len(targets))
-        targets = targets[turn:] + targets[:turn]
-        if len(targets) <= 3 * SHORTLIST:
-            return targets
-        best = sorted(targets, key=hits.__getitem__)[-SHORTLIST:]
-        others = [target for target in free if target in hits] or targets
-        idlest = sorted(others, key=attrgetter("load.context"))[:SHORTLIST]
-        return dict.fromkeys([*best, *others[:SHORTLIST], *idlest])
+        sizeable = quote.prefill > tuning.HARMLESS_PREFILL * self._settings.ttft
+        return sizeable and quote.damage > tuning.HARMFUL_DAMAGE * quote.prefill

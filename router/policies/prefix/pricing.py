@@ -1,109 +1,128 @@
-"""The price of placing a request on a worker, in seconds."""
+"""The price of placing a request on a worker: the seconds that it and others would lose."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from itertools import islice
+from math import sqrt
 from typing import NamedTuple
 
 from router.index.entries import Shelf
-from router.scheduling.cost import CostModel
+from router.scheduling import tuning
 from router.scheduling.job import Job
 from router.scheduling.policy import Context, Hits
-from router.scheduling.reuse import HORIZON
 from router.scheduling.target import LOAD_SHARE, Target
 
-GPU_WEIGHT = 10.0
-"""A second of GPU time is worth this many of one request's waiting: near capacity, all wait."""
-CROWDING = 0.25
-"""A surcharge on prefill where the cache turns over fast. It settles ties between free victims."""
-SHARER_DISCOUNT = 0.15
-"""How much each request that is running on a prefix cheapens one more copy of it."""
-LATE_PENALTY = 1.0
-BLOCKING_PENALTY = 50.0
-"""In TTFT targets: for being late itself, and for each session that its prefill would make late."""
 VICTIMS = 4
-"""How many of the next prefixes to be evicted are looked at. The last stands for the rest."""
-SESSIONS = 8
-"""How many of the most recently released are looked at, as sessions that may come back."""
+"""The LRU entries that are looked at. Any further ones are taken to be like the last."""
 
 
 class Quote(NamedTuple):
+    """One request on one worker. All but `blocks` are in seconds."""
+
     price: float
     target: Target
     prefill: float
-    work: float
-    """Its prefill and its share of decoding."""
+    service: float
+    """What it takes of the worker's scarcest resource: compute, KV cache or running slots."""
     damage: float
-    """The expected cost of recomputing what it would evict, as a share of its own prefill."""
+    """The prefill that others would have to repeat, for what it evicts."""
+    copy: float
+    """The part of the price that is for computing what another worker already holds."""
     blocks: int
-    """What it adds to the cache in use."""
+    """What it would add to the KV cache in use."""
 
 
 class Pricing:
+    """Quotes a pool's workers, by what the pool has learned."""
+
     def __init__(self, context: Context) -> None:
-        self._tree, self._size, self._ttft = context.tree, context.block_size, context.settings.ttft
-        self._learned = context.learned
+        self._tree, self._size, self._settings = context.tree, context.block_size, context.settings
+        self._learned, self._pressure = context.learned, context.pressure
 
     def quotes(
-        self, job: Job, hits: Hits, best: int, targets: Collection[Target], now: float
+        self, job: Job, hits: Hits, best: int, targets: Iterable[Target], now: float
     ) -> list[Quote]:
-        learned, size, ttft, tokens = self._learned, self._size, self._ttft, job.prompt.tokens
-        in_use, sharers, branches = self._tree.in_use(job.prompt.hashes)
-        discount = 1 - 1 / (1 + SHARER_DISCOUNT * sharers)
-        output = learned.expected_output(job)
-        slack = job.arrived + ttft - now
-        typical, quotes = learned.typical, []
+        """`best` is the longest of the `hits`."""
+        learned, size, tokens = self._learned, self._size, job.prompt.tokens
+        typical, steps = learned.typical, learned.expected_steps(job)
+        in_use = self._tree.in_use(job.prompt.hashes)
+        gpu_price, stall_price = self._gpu_price(), self._stall_price()
+        least_gpu_time, quotes = typical.prefill(best, tokens), []
         for target in targets:
-            shelf, hit = target.shelf, hits[target]
-            cost = target.cost
-            prefill, decode = cost.prefill(hit, tokens), output * cost.read
+            shelf, hit, cost = target.shelf, hits[target], target.cost
             below = self._tree.below_device(shelf, job.prompt.hashes) if shelf.tiered and hit else 0
             loading = LOAD_SHARE * size * below
-            prefill += loading * cost.token
-            work = prefill + decode * tokens
-
-            # Work uses up as much of the fleet wherever it runs, so it is priced at one speed.
-            usual = typical.prefill(hit, tokens)
-            damage, age = self._eviction(shelf, typical, (tokens - hit) // size, now)
-            gpu_time = usual * (1 + CROWDING * HORIZON / (HORIZON + age)) + damage
-            gpu_time += loading * typical.token
-            if hit < best:
-                copy = typical.prefill(hit, best)
-                # A short opening that all prompts share, as a template's is, should bind none.
-                gpu_time -= copy if branches > 1 and copy < typical.step else discount * copy
-
+            prefill = cost.prefill(hit, tokens) + loading * cost.token
+            # As on a typical worker: a slow one takes longer, but its time is worth that much less.
+            gpu_time = typical.prefill(hit, tokens) + loading * typical.token
+            work = prefill + steps * cost.read * tokens
+            decoding = steps * cost.step_time(target.context + tokens)
             blocks = tokens // size - in_use.get(shelf, 0) if job.generates else 0
-            wait = target.backlog.seconds(now) + target.queued + target.foreign_waiting * work
-            if blocks > target.free_blocks:
-                wait += ttft / 2
+            damage = self._damage(shelf, (tokens - hit) // size, now)
+            stay = prefill + decoding
 
-            price = GPU_WEIGHT * gpu_time + wait + decode * target.context
-            if 0 < slack < wait + prefill:
-                price += LATE_PENALTY * ttft
-            if prefill > ttft:
-                price += BLOCKING_PENALTY * ttft * self._blocked(shelf, wait + prefill, now)
-            quotes.append(Quote(price, target, prefill, work, damage / (usual or 1), blocks))
+            price = _wait(target, blocks, work, stay, now) + prefill + damage
+            price += gpu_price * (gpu_time + damage) + self._tpot_penalty(target, tokens, work, now)
+            price += stall_price * (decoding + target.load.requests * work)
+            price += tuning.CROWDING * gpu_time * shelf.size / (shelf.capacity or 1)
+            copy = 0.0
+            if hit < best and gpu_time:
+                avoidable = 1 - least_gpu_time / gpu_time
+                price += avoidable * tuning.SPILL_SECONDS
+                copy = avoidable * (prefill + gpu_price * gpu_time + tuning.SPILL_SECONDS)
+            service = max(work, stay * blocks / shelf.device, stay / target.slots.value)
+            quotes.append(Quote(price, target, prefill, service, damage, copy, blocks))
         return quotes
 
-    def _eviction(
-        self, shelf: Shelf, cost: CostModel, blocks: int, now: float
-    ) -> tuple[float, float]:
-        """The damage of making room for `blocks`, and the idle age of the newest victim."""
-        blocks -= shelf.capacity - shelf.size
-        if blocks <= 0:  # Free room counts as old, and the more of it the older.
-            return 0.0, 4 * HORIZON * shelf.capacity / (shelf.size + 1)
-        damage = age = rate = 0.0
-        for node in islice(shelf.lru, VICTIMS):
-            age = now - node.holders[shelf].used
-            recompute = self._size * (cost.token + cost.attention * node.end * self._size)
-            rate = self._learned.reuse.chance(age) * recompute
-            taken = min(blocks, node.end - node.start)
-            damage += taken * rate
-            if not (blocks := blocks - taken):
-                break
-        return damage + blocks * rate, age
+    def _gpu_price(self) -> float:
+        """The waiting that a second of work causes later on, as in any queue."""
+        busy = min(self._pressure.utilization, 0.999)
+        return min(max(busy / (1 - busy), tuning.LEAST_GPU_PRICE), tuning.MOST_GPU_PRICE)
 
-    def _blocked(self, shelf: Shelf, busy: float, now: float) -> float:
-        """How many idle sessions should come back too early to be served in time after `busy`."""
-        entries = (node.holders[shelf] for node in islice(reversed(shelf.lru), SESSIONS))
-        chance, seconds = self._learned.reuse.chance_within, busy - self._ttft
-        return sum(chance(now - entry.used, seconds) for entry in entries if not entry.locks)
+    def _stall_price(self) -> float:
+        """A second added to a stream, beside one added to a first token: as their targets allow."""
+        if not self._learned.decodes:
+            return 0.0
+        allowed = self._settings.tpot * max(self._learned.output - 1, 1)
+        return min(max(self._settings.ttft / allowed, tuning.LEAST_STALL_PRICE), 1)
+
+    def _damage(self, shelf: Shelf, blocks: int, now: float) -> float:
+        """The time to recompute what `blocks` would evict, times the chance that it is wanted."""
+        blocks -= shelf.capacity - shelf.size
+        if blocks <= 0:
+            return 0.0
+        cost, size, damage, rate = self._learned.typical, self._size, 0.0, 0.0
+        for node in islice(shelf.lru, VICTIMS):
+            recompute = size * (cost.token + cost.attention * node.end * size)
+            rate = self._learned.reuse.chance(now - node.holders[shelf].used) * recompute
+            if blocks <= (length := node.end - node.start):
+                break
+            damage, blocks = damage + length * rate, blocks - length
+        return damage + blocks * rate
+
+    def _tpot_penalty(self, target: Target, tokens: int, work: float, now: float) -> float:
+        """For the chance that it misses the TPOT target, and that it makes other streams miss it.
+
+        A worker that is far past the target has nothing left to lose. So where not all streams can
+        be on time, the excess gathers there, and the other workers stay within it.
+        """
+        output, tpot = self._learned.output, self._settings.tpot
+        if not self._learned.decodes:
+            return 0.0
+        # The longer an answer, the closer its TPOT is to the worker's mean.
+        steepness = min(4 + sqrt(output), 16)
+        pace = target.time_per_token(now) / tpot
+        on_time = 1 / (1 + pace**steepness)
+        own = 1 / (1 + (pace + target.cost.read * tokens / tpot) ** steepness)
+        others = 1 / (1 + (pace + work / output / tpot) ** steepness)
+        misses: float = 1 - own + target.load.requests * (on_time - others)
+        return tuning.TPOT_PENALTY * self._settings.ttft * misses
+
+
+def _wait(target: Target, blocks: int, work: float, stay: float, now: float) -> float:
+    """For the prefill ahead of it, and for enough requests like it to end and make room."""
+    wait = target.backlog.seconds(now) + target.foreign_waiting * work
+    if requests := target.load.requests + target.foreign_waiting:
+        cache, slots = blocks - target.free_blocks, requests + 1 - target.slots.value
+        if cache > 0 or slots > 0:
+            wait += stay * max(cache / target.shelf.device, slots / requests, 1 / (requests + 1))
+    return wait

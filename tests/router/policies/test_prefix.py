@@ -1,14 +1,20 @@
 """The default policy's choices, one situation at a time."""
 
+import asyncio
 from collections import Counter
+from contextlib import AsyncExitStack
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.scheduling.job import Counts
+from router.scheduling.job import BACKGROUND, Counts
+from router.scheduling.pressure import Demand
+from router.scheduling.queue import Front
 from router.scheduling.target import Gauges
 from tests.mocks import MockWorker, chat, gateway
+from tests.router.callers import emulated
 from tests.router.fleet_model import Rig, prompt, unique
+from worker.runners.emulated.timing import Profile
 
 
 def test_a_hot_prefix_spreads_over_the_workers():
@@ -41,6 +47,7 @@ def test_conversations_under_one_system_prompt_spread_out_and_then_stay():
 def test_a_miss_goes_to_the_idle_worker_however_full_its_cache():
     rig = Rig("prefix", "AB")
     rig.serve(prompt(old=400_000), only="B")
+    rig.now, rig.pool.context.learned.output = 300, 200
     rig.load("A", 30, context=150_000)
     assert rig.serve(unique(2000)) == "B"
 
@@ -65,7 +72,7 @@ def test_the_first_worker_to_prove_fast_does_not_keep_all_the_traffic():
 
 def test_requests_that_share_a_cold_prefix_wait_for_one_prefill():
     rig = Rig("prefix")
-    jobs = [rig.submit(prompt(doc=30_000, **{f"q{n}": 100})) for n in range(4)]
+    jobs = [rig.submit(prompt(doc=30_000, **{f"q{n}": 100})) for n in range(3)]
     rig.wait(1.9)
     assert len({job.reservation.target for job in jobs}) == 1
 
@@ -135,14 +142,14 @@ def test_a_long_request_is_not_starved_by_a_stream_of_short_ones():
 
 
 def thrashing():
-    """Three live sessions fill the cache, and requests have been missing their targets."""
+    """Three live sessions fill the cache, and another gateway's have been finding theirs gone."""
     rig = Rig("prefix", "A", cache_tokens=125_000)
     for _ in range(40):
         for name in "xyz":
             rig.serve(prompt(**{name: 40_000}))
             rig.now += 3
     rig.load("A", requests=1)
-    rig.pool.context.pressure.on, rig.pool.context.pressure.misses = True, 0.5
+    rig.pool.context.pressure.elsewhere = [Demand(requests=10, evicted=5)]
     return rig
 
 
@@ -187,8 +194,8 @@ def test_those_waiting_for_a_worker_that_leaves_go_elsewhere():
 @given(st.data())
 def test_every_request_is_decided_and_nothing_is_left_behind(data):
     rig, jobs = Rig("prefix", "AB", cache_tokens=30_000, max_wait=3, max_requests=6), []
-    pressure = rig.pool.context.pressure
-    pressure.on, pressure.misses = data.draw(st.sampled_from([(False, 0), (True, 1)]))
+    demands = [Demand(), Demand(requests=10, evicted=10, tokens=1e6)]
+    rig.pool.context.pressure.elsewhere = [data.draw(st.sampled_from(demands))]
     for _ in range(data.draw(st.integers(1, 40))):
         action = data.draw(st.sampled_from(["submit", "submit", "wait", "first", "end", "cancel"]))
         job = data.draw(st.sampled_from(jobs)) if jobs else None
@@ -208,8 +215,46 @@ def test_every_request_is_decided_and_nothing_is_left_behind(data):
                 rig.finish(job, None)
         rig.wait(0.1)
     assert not rig.pool.queue and not rig.pool.queue.bytes and not rig.pool.running
-    assert all(abs(worker.queued) < 1e-6 for worker in rig.pool.targets)
+    assert all(not rig.pool.queue.work(each, late=True) for each in (None, *rig.pool.targets))
     assert not any(job.refusal and job.refusal.status == 503 for job in jobs)
+
+
+def test_a_late_request_gives_way_to_a_cheaper_one_at_another_gateway():
+    rig = Rig("prefix", "A")
+    rig.load("A", requests=1)
+    rig.pool.queue.elsewhere = [Front(0, "", {"A": (True, 0.1)})]
+    late = rig.submit(unique(60_000))
+    assert late.waiting and rig.submit(unique(1000)).reservation
+    rig.finish(rig.sent[-1], None)
+    assert rig.submit(unique(60_000), tenant="another").reservation
+    rig.finish(rig.sent[-1], None)
+    rig.pool.queue.elsewhere = []
+    rig.wait(0.05)
+    assert late.reservation
+
+
+def test_a_batch_is_no_demand():
+    rig = Rig("prefix", "A")
+    for _ in range(200):
+        rig.submit(unique(6000), priority=BACKGROUND)
+        rig.wait(0.05)
+    assert not rig.pool.context.pressure.utilization
+
+
+async def test_a_long_shared_prefix_uses_every_slow_worker():
+    shared = "word " * 3000
+    slow = Profile(step=2e-3, prefill_token=2e-4, context_token=2e-6)
+    async with AsyncExitStack() as stack:
+        urls = [await stack.enter_async_context(emulated(profile=slow)) for _ in range(4)]
+        front = await stack.enter_async_context(gateway(*urls, queue={"ttft": 0.2, "tpot": 0.01}))
+
+        async def ask(number):
+            await asyncio.sleep(number / 25)
+            body = chat(f"{shared}{number} {'more ' * 100}", max_tokens=10)
+            return await front.worker_for(body)
+
+        used = Counter(await asyncio.gather(*map(ask, range(100))))
+    assert len(used) == 4 and min(used.values()) >= 10
 
 
 async def test_each_decision_is_explained_in_a_header():

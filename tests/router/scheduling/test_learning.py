@@ -9,7 +9,7 @@ from benchmark.simulator.simulation import Simulation
 from benchmark.workloads.model import Load
 from benchmark.workloads.registry import make_workload
 from router.policies import POLICIES
-from router.scheduling.cost import CostEstimator, CostModel, Effort
+from router.scheduling.cost import CostEstimator, CostModel, Effort, SpeedSample
 from router.scheduling.reuse import Reuse
 from tests.router.fleet_model import prompt
 from worker.runners.emulated.timing import Profile
@@ -20,8 +20,10 @@ def teach(estimator, slowness, samples):
     draw = Random(0)
     for _ in range(samples):
         tokens, context = draw.randrange(100, 80_000), draw.randrange(400_000)
-        estimator.learn(Effort.of_prefill(0, tokens), true.prefill(0, tokens))
-        estimator.learn(Effort(0, 0, 100, 100 * context), 100 * true.step_time(context))
+        estimator.learn(SpeedSample(Effort.of_prefill(0, tokens), true.prefill(0, tokens)))
+        estimator.learn(
+            SpeedSample(Effort(0, 0, 100, 100 * context), 100 * true.step_time(context))
+        )
     return true
 
 
@@ -37,14 +39,14 @@ def test_a_workers_speed_is_learned_whatever_it_is_and_followed_as_it_changes(sl
 def test_one_fluke_barely_moves_the_estimate():
     estimator = CostEstimator()
     true = teach(estimator, 1, 50)
-    estimator.learn(Effort.of_prefill(0, 10_000), 1e-4)  # A hit that nobody foresaw.
-    estimator.learn(Effort.of_prefill(0, 10_000), 600)
+    estimator.learn(SpeedSample(Effort.of_prefill(0, 10_000), 1e-4))  # A hit that nobody foresaw.
+    estimator.learn(SpeedSample(Effort.of_prefill(0, 10_000), 600))
     assert estimator.known_prefill(10_000) == pytest.approx(true.prefill(0, 10_000), rel=0.1)
 
 
 def test_a_short_prefill_does_not_price_a_long_hit():
     estimator = CostEstimator()
-    estimator.learn(Effort(20, 200, 1), 0.01)
+    estimator.learn(SpeedSample(Effort(20, 200, 1), 0.01))
     assert estimator.known_prefill(50_000) == 0
 
 

@@ -89,7 +89,8 @@ def test_work_that_waits_is_estimated(policy):
     rig, _ = blocked(policy)
     before = rig.pool.waiting_work()[""]
     rig.submit(unique(19_500))
-    assert rig.pool.waiting_work()[""] == pytest.approx(2 * before, rel=0.15)
+    # The default policy also counts the time for which a request would fill the cache.
+    assert 1.85 < rig.pool.waiting_work()[""] / before < (4 if policy == "prefix" else 2.15)
 
 
 @pytest.mark.parametrize(
@@ -133,13 +134,16 @@ def test_one_models_overload_and_speed_are_its_own():
         rig.now += 10
         rig.first_token(sent)
         rig.finish(sent, Counts(6000, 0, 1))
+    for _ in range(100):
+        rig.submit(unique(500))
+        rig.wait(0.05)
     overloaded, other = rig.pool.context, rig.scheduler.pool("other")
     other.set_members({"other": [newcomer := rig.scheduler.add_target("B")]})
-    assert overloaded.pressure.on and overloaded.learned.typical.prefill(0, 6000) > 8
-    assert not other.context.pressure.on and newcomer.cost == CostModel()
+    assert overloaded.pressure.overloaded and overloaded.learned.typical.prefill(0, 6000) > 8
+    assert not other.context.pressure.overloaded and newcomer.cost == CostModel()
     rig.now += 3600
     rig.submit(unique(100))
-    assert not overloaded.pressure.on
+    assert not overloaded.pressure.overloaded
 
 
 def test_finishing_twice_changes_nothing():
@@ -165,6 +169,24 @@ def test_two_misses_show_that_everything_older_is_gone():
     assert rig.held_by("A", prompts[0]) == 2000
     rig.serve(prompts[5], cached=0)
     assert [rig.held_by("A", each) > 0 for each in prompts] == [False] * 5 + [True] * 5
+
+
+def test_a_flush_is_found_even_if_the_oldest_prefixes_return_first():
+    rig, prompts = warm_ten()
+    stale = 0
+    for each in prompts:
+        stale += rig.held_by("A", each) > 0
+        rig.now += 1
+        rig.serve(each, cached=0)
+    assert stale == 4 and all(rig.held_by("A", each) for each in prompts)
+
+
+def test_misses_of_old_prefixes_between_hits_of_newer_ones_are_no_flush():
+    rig, prompts = warm_ten()
+    for old, newer in zip(prompts[:4], prompts[6:], strict=True):
+        rig.serve(old, cached=0)
+        rig.serve(newer, cached=1900)
+    assert all(rig.held_by("A", each) for each in prompts[4:])
 
 
 def test_an_unknown_count_or_a_lone_miss_evicts_nothing():
