@@ -67,6 +67,9 @@ class CostModel:
     def prices(self) -> tuple[float, ...]:
         return self.token, self.attention, self.step, self.read
 
+    def seconds(self, effort: Effort) -> float:
+        return float(sum(map(mul, self.prices, effort)))
+
     def prefill(self, cached: int, tokens: int) -> float:
         return (tokens - cached) * (self.token + self.attention * (tokens + cached) / 2)
 

@@ -122,9 +122,12 @@ class Learned:
                 return
         steps = counts.output - (reservation.first_token is not None)
         if steps > 0 and now - target.sampled_at >= (now - start.time) / MOST_OVERLAP:
-            target.sampled_at = now
             sample = _between(target, start, target.mark(now), steps)
-            self._learn(target, sample._replace(streamed=reservation.first_token is not None))
+            streamed = reservation.first_token is not None
+            # Prefill that seemed still to come may have shared the step of its first token.
+            if not streamed or start.backlog <= target.cost.seconds(sample.effort) / 4:
+                target.sampled_at = now
+                self._learn(target, sample._replace(streamed=streamed))
 
     def _ran_alone(
         self, reservation: Reservation, counts: Counts, prefill_time: float, now: float

@@ -84,7 +84,7 @@ class Pressure:
         unshared = min(locked / (sum(target.load.context for target in targets) or math.inf), 1)
         alone = [self._time_for(total, target, unshared) for target in targets]
         self.utilization = 1 / sum(1 / each for each in alone) if alone and all(alone) else 0.0
-        most = tuning.OVERLOAD_ENDS if self.overloaded else 1
+        most = tuning.OVERLOAD_ENDS if self.overloaded else tuning.OVERLOAD_BEGINS
         hopeful = total.hopeless < HOPELESS_SHARE * total.requests
         self.overloaded = hopeful and self.utilization > most
         most = tuning.THRASH_ENDS if self.thrashing else tuning.THRASH_BEGINS

@@ -51,6 +51,8 @@ class Mark(NamedTuple):
     done: Progress = Progress()
     context_seconds: float = 0.0
     """The integral of its context over time."""
+    backlog: float = 0.0
+    """The seconds of prefill that it had in hand."""
 
 
 class Miss(NamedTuple):
@@ -115,7 +117,7 @@ class Target:
         """Call this before its load changes."""
         last = self.last_mark
         area = last.context_seconds + self.context * (now - last.time)
-        self.last_mark = Mark(now, self.backlog.done(now), area)
+        self.last_mark = Mark(now, self.backlog.done(now), area, self.backlog.seconds(now))
         return self.last_mark
 
     def charge(self, requests: int, prefill: int, context: int) -> None:

@@ -52,8 +52,9 @@ YIELD_RATIO = 2.0
 WINDOW_SECONDS = 10.0
 WINDOW_REQUESTS = 100
 """Demand is a mean over the longer of these."""
-OVERLOAD_ENDS = 0.9
-"""The utilization at which overload ends. It begins at 1."""
+OVERLOAD_BEGINS = 1.1
+OVERLOAD_ENDS = 1.0
+"""In utilization. Pacing costs throughput, so it would make a fleet that just keeps up refuse."""
 THRASH_BEGINS = 0.3
 THRASH_ENDS = 0.1
 """The share of requests that find their session evicted."""

@@ -82,6 +82,17 @@ def test_a_prefix_too_long_for_the_ttft_target_uses_every_worker(streamed):
     assert_holds_its_own(workload, Load(rate=3.5), setup)
 
 
+def test_a_burst_of_first_tokens_does_not_make_a_worker_look_fast():
+    workload = make_workload("hot-prefix:shared=7427,own=92,output=1")
+    setup = Setup(workers=6, profile=PROFILES["a10g-8b-estimate"], duration=30, warmup=15)
+    assert simulate(workload, Load(rate=100), setup).summary().end_to_end.mean < 0.2
+
+
+def test_a_fleet_that_just_keeps_up_refuses_nothing():
+    summary = draw_scenario(38).arm("prefix").run().summary
+    assert not summary.failures and summary.end_to_end.mean < 15
+
+
 def test_just_past_the_knee_agents_wait_less_than_under_sglangs_rule():
     setup = Setup(workers=4, duration=2400, warmup=600)
     ours, theirs = (
