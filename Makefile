@@ -11,7 +11,7 @@ export PATH := $(TOOLS)/bin:$(PATH)
 have = command -v $(1) >/dev/null
 apt = $(SUDO) apt-get update && $(SUDO) apt-get install --yes --no-install-recommends $(1)
 
-.PHONY: install run test lint tools redis chromium iproute2 promtool kubernetes
+.PHONY: install run test lint tools redis chromium iproute2 nginx promtool kubernetes
 
 install: $(INSTALLED)
 
@@ -29,7 +29,7 @@ lint: install
 	$(BIN)/lint-imports
 
 # The programs that tests run. All but Redis are optional: without one, its tests skip.
-tools: redis chromium iproute2 promtool kubernetes
+tools: redis chromium iproute2 nginx promtool kubernetes
 
 redis:
 	@if $(call have,redis-server); then :; \
@@ -51,6 +51,13 @@ promtool:
 		mkdir -p "$(TOOLS)/bin" "$(TOOLS)/deb"; cd "$(TOOLS)/deb"; \
 		apt-get download promtool 2>/dev/null || apt-get download prometheus; \
 		dpkg-deb --extract *.deb .; mv usr/bin/promtool ../bin; rm -r "$(TOOLS)/deb"; fi
+
+# Likewise.
+nginx:
+	@if ! $(call have,nginx) && $(call have,apt-get); then set -e; \
+		$(SUDO) apt-get update; \
+		mkdir -p "$(TOOLS)/bin" "$(TOOLS)/deb"; cd "$(TOOLS)/deb"; apt-get download nginx; \
+		dpkg-deb --extract *.deb .; mv usr/sbin/nginx ../bin; rm -r "$(TOOLS)/deb"; fi
 
 kubernetes:
 	@if [ ! -x "$(TOOLS)/bin/kube-apiserver" ] && $(call have,micromamba); then set -e; \

@@ -29,6 +29,7 @@ tenants:         # each has its own keys, limits and cache: see docs/tenants.md
   #   cache_group: partners      # tenants of one group share their cache
 admin_key: null  # for /admin and /metrics
 allow_public_without_keys: false  # true lets a gateway with no keys listen beyond loopback
+allow_shared_caches: false        # true lets tenants share an engine that takes no cache salt
 
 pins:            # prompts kept in every worker's cache: see docs/fleet.md
   # - system: You are a careful assistant. Check each fact, and say so when you are not sure.
@@ -49,7 +50,7 @@ discovery:
   interval: 5   # between DNS look-ups, and after a failure of either kind
 
 queue:                  # requests that wait in the gateway; each model has its own queue
-  max_wait: 50          # the longest hold for the cache's sake; 0 turns all holding off
+  max_wait: 50          # then a waiting request is overdue; 0 turns all holding off
   ttft: 2               # your targets for the first token, and for each later one: the default
   tpot: 0.1             # policy serves as many requests within them as it can
   timeout: 120          # then a held request gets 503
@@ -76,11 +77,12 @@ health:
   timeout: 5   # for one probe
   failures: 3  # this many in a row take a worker out of service
   cooldown: 5  # rest for a worker that keeps failing requests; doubles as it fails more
+  stall: 15    # a worker that has requests and shows no life for this long is stuck
 
 timeouts:
   connect: 3        # to open a connection to a worker
   first_byte: 1800  # until a stream's first output, or for all of an unstreamed response
-  idle: 120         # of silence within a stream; one that makes progress is never cut
+  idle: 120         # of silence within a stream, unless its engine is seen to compute
   body: 60          # for a client to send its whole request; then it gets a 408
   shutdown: 120     # for open requests to finish after SIGTERM or Ctrl-C
 
@@ -101,4 +103,4 @@ tracing:
 limits:
   body_bytes: 33554432              # 32 MiB; a larger request gets a 413
   tokenizer_cache_bytes: 134217728  # 128 MiB of text that is already tokenized
-  attempts: 3                       # workers tried for one request, before any byte goes out
+  attempts: 3                       # workers tried for one request

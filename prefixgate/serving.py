@@ -15,6 +15,7 @@ from starlette.applications import Starlette
 from starlette.types import Receive, Scope, Send
 
 from prefixgate.errors import UserError
+from prefixgate.http_protocol import BoundedProtocol
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +106,7 @@ def _config(
         host,
         port,
         loop="uvloop",
-        http="httptools",
+        http=BoundedProtocol,
         ws="none",
         interface="asgi3",
         lifespan="on",

@@ -17,7 +17,7 @@ from router.apis import CODECS
 from router.frontends.batch.api.service import BATCH_PATHS, batch_api
 from router.frontends.http import serve_http
 from router.gateway import Gateway, running
-from router.protocol.errors import ApiError, unknown_model
+from router.protocol.errors import ApiError, UnknownModel
 from router.protocol.keys import presented_key
 from router.settings.gateway import Settings
 
@@ -77,7 +77,7 @@ class App:
         self.gateway.tenants.authenticate(presented_key(request.scope))
         models = self.gateway.fleet.catalog.listed
         if name not in models:
-            raise unknown_model(name, list(models))
+            raise UnknownModel(name, list(models))
         return models[name].card
 
 

@@ -15,6 +15,7 @@ from router.accounting.activity import Activity
 from router.dispatch.dispatch import Dispatcher
 from router.dispatch.intake import Intake
 from router.dispatch.upstream import open_session
+from router.dispatch.watchdog import Watchdog
 from router.fleet.discovery.dns import DnsSource
 from router.fleet.discovery.source import Source
 from router.fleet.fleet import Fleet
@@ -33,7 +34,7 @@ from router.tenants.directory import Directory
 
 log = logging.getLogger(__name__)
 
-RELOADABLE = {"workers", "tenants", "api_key", "admin_key", "pins"}
+RELOADABLE = {"workers", "tenants", "api_key", "admin_key", "allow_shared_caches", "pins"}
 
 
 class Gateway:
@@ -53,7 +54,7 @@ class Gateway:
         self.tenants = Directory(settings, clock)
         self.fleet = Fleet(settings, self.scheduler, session)
         self.roster = Roster(self.fleet)
-        self.pins = Pinner(settings, self.fleet, self.tree, session)
+        self.pins = Pinner(settings, self.fleet, self.tree)
         self.sync: Sync | None = None
         if isinstance(self.tree, SharedTree):
             replica = Replica(self.tree, self.scheduler, self.tenants, self.roster)
@@ -62,7 +63,8 @@ class Gateway:
         self.activity = Activity(self.scheduler.queued_everywhere, store)
         self.accounts = Accounts(settings, self.activity)
         intake = Intake(self.fleet, self.tenants, settings)
-        self.dispatcher = Dispatcher(intake, self.fleet, session, settings)
+        watchdog = Watchdog(self.fleet, settings)
+        self.dispatcher = Dispatcher(intake, self.fleet, watchdog, session, settings)
         self.sources = _sources(settings.discovery, self.roster)
 
     def reload(self, settings: Settings) -> None:
@@ -100,6 +102,7 @@ class Gateway:
             for chore in (self._tick, self._forget_idle, followers.run, self.pins.run):
                 group.create_task(chore())
             group.create_task(self.activity.run())
+            group.create_task(self.dispatcher.watchdog.run())
             for source in self.sources:
                 group.create_task(source.run())
             if self.sync:

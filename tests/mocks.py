@@ -47,7 +47,8 @@ async def open_stream(request):
 class MockWorker:
     """Answers at once, unless `behaviour` is set or `gate` is cleared."""
 
-    def __init__(self, behaviour=None, model="mock", routes=None):
+    def __init__(self, behaviour=None, model="mock", routes=None, **card):
+        self.card = {"root": "/models/absent", "max_model_len": 200_000, **card}
         self.behaviour, self.model, self.routes = behaviour, model, routes or {}
         self.bodies, self.headers, self.active, self.port = [], [], 0, 0
         self.usage = usage(cached=None)
@@ -80,8 +81,7 @@ class MockWorker:
         if request.path in self.routes:
             return await self.routes[request.path](request)
         if request.path == "/v1/models" and self.model:
-            card = {"id": self.model, "root": "/models/absent", "max_model_len": 200_000}
-            return web.json_response({"data": [card]})
+            return web.json_response({"data": [{"id": self.model, **self.card}]})
         return web.Response(status=200 if request.path == "/health" else 404)
 
     async def _generate(self, request):
@@ -142,7 +142,8 @@ class Front:
 
 @contextlib.asynccontextmanager
 async def gateway(*workers, **settings):
-    settings = {"health": {"interval": 0.05}, **settings}
+    # A mock takes no cache salts.
+    settings = {"health": {"interval": 0.05}, "allow_shared_caches": True, **settings}
     entries = [getattr(worker, "url", worker) for worker in workers]
     app = create_app(Settings(workers=entries, **settings))
     limits = httpx.Limits(max_connections=None)

@@ -11,6 +11,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixgate.errors import UserError
+from prefixgate.http_protocol import BoundedProtocol
 from prefixgate.serving import available_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,7 +35,13 @@ class _Server(uvicorn.Server):
 async def serving(app, port=0):
     """Serve an ASGI app in this event loop, and yield its URL."""
     config = uvicorn.Config(
-        app, "127.0.0.1", port, log_config=None, access_log=False, timeout_graceful_shutdown=2
+        app,
+        "127.0.0.1",
+        port,
+        http=BoundedProtocol,
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=2,
     )
     server = _Server(config)
     task = asyncio.create_task(server.serve())

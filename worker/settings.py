@@ -73,7 +73,7 @@ class WorkerOptions(BaseModel):
     )
     cache_events: bool | None = Field(
         default=None,
-        description="Publish them: true or false. Default: true on loopback with no key.",
+        description="true: on TCP ports. false: none. Default: on loopback, to this user only.",
     )
     eager: bool = Field(default=False, description="On a GPU, decode without CUDA graphs.")
     threads: int | None = Field(

@@ -58,16 +58,27 @@ async def started_routers(
 
 
 @asynccontextmanager
+async def launched(command: str, urls: list[str]) -> AsyncIterator[tuple[int, int]]:
+    """Runs a router's command in front of `urls`. Yields its port and its process id."""
+    port, flags = unused_port(), " ".join(f"--worker {url}" for url in urls)
+    line = command.format(port=port, workers=" ".join(urls), worker_flags=flags)
+    # For a usage log, which costs CPU and is not the user's traffic.
+    with TemporaryDirectory() as state:
+        environ = os.environ | {"XDG_STATE_HOME": state}
+        process = await asyncio.create_subprocess_exec(*shlex.split(line), env=environ)
+        try:
+            yield port, process.pid
+        finally:
+            process.terminate()
+            await process.wait()
+
+
+@asynccontextmanager
 async def _started(
     command: str, urls: list[str], session: aiohttp.ClientSession, chats: Chats
 ) -> AsyncIterator[Router]:
-    port, flags = unused_port(), " ".join(f"--worker {url}" for url in urls)
-    line = command.format(port=port, workers=" ".join(urls), worker_flags=flags)
-    state = TemporaryDirectory()  # For a usage log, which costs CPU and is not the user's traffic.
-    environ = os.environ | {"XDG_STATE_HOME": state.name}
-    process = await asyncio.create_subprocess_exec(*shlex.split(line), env=environ)
-    router = Router(session, port, process.pid)
-    try:
+    async with launched(command, urls) as (port, pid):
+        router = Router(session, port, pid)
         async with asyncio.timeout(120):
             while True:
                 with suppress(aiohttp.ClientError):
@@ -75,10 +86,6 @@ async def _started(
                     break
                 await asyncio.sleep(0.5)
         yield router
-    finally:
-        process.terminate()
-        await process.wait()
-        state.cleanup()
 
 
 def run_benchmark(compare: Comparison, usage: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import uvloop
 from tqdm import tqdm
@@ -16,27 +17,42 @@ from router.gateway import Gateway, running
 from router.protocol.errors import ApiError
 from router.settings.gateway import Settings
 from router.tenants.tenant import Tenant
+from router.waiting import first_error
 
 PROBLEMS_SHOWN = 20
 
 
-def run_file(settings: Settings, source: Path, output: Path, tenant: str | None, sort: bool) -> str:
-    """Returns the summary."""
+class Options(NamedTuple):
+    """How to run a file, as the command's flags say."""
+
+    tenant: str | None
+    sort: bool
+    model: str | None
+
+
+def run_file(settings: Settings, source: Path, output: Path, options: Options) -> None:
+    """Prints the summary. Raises if any request has failed."""
+    partial = output.with_name(f"{output.name}.partial")
     try:
         lines = _checked_lines(source)
         _check_output(source, output)
         do_without_torch()
         raise_open_file_limit()
-        with open_journal(source, output) as journal:
-            totals, seconds = uvloop.run(_run(settings, source, lines, journal, tenant, sort))
-            journal.write_out((line.custom_id for line in lines), output)
-    except* OSError as errors:
-        raise UserError(str(_first(errors))) from None
-    return _summary(len(lines), journal.failed, totals, seconds)
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+        with open_journal(source, output, lines, options.model) as journal:
+            totals, seconds = uvloop.run(_run(settings, source, len(lines), journal, options))
+            spares_output = totals.failed and output.exists() and not journal.has_all_of(output)
+            journal.write_out(partial if spares_output else output)
+    except* (OSError, ApiError) as errors:
+        raise UserError(str(first_error(errors))) from None
+    print(_summary(len(lines), totals, seconds))
+    if not spares_output:
+        partial.unlink(missing_ok=True)
+    if totals.failed:
+        where = f"{partial}, as {output} has other results" if spares_output else output
+        raise UserError(
+            f"{totals.failed:,} failed. Each one's cause is in its line of {where}.\n"
+            "Run the same command again to send only those, and any lines that you have changed."
+        )
 
 
 def _checked_lines(source: Path) -> list[Line]:
@@ -63,26 +79,23 @@ def _check_output(source: Path, output: Path) -> None:
 
 
 async def _run(
-    settings: Settings,
-    source: Path,
-    lines: list[Line],
-    journal: Journal,
-    tenant_name: str | None,
-    sort: bool,
+    settings: Settings, source: Path, requests: int, journal: Journal, options: Options
 ) -> tuple[Totals, float]:
-    left = [line for line in lines if line.custom_id not in journal.offsets]
+    left = journal.left
     async with running(settings, None) as gateway:
         if not gateway.fleet.ready:
             raise UserError("No worker is available. Name one that is running with --worker.")
         calm_collector()
-        tenant, started = _tenant(gateway, tenant_name), time.monotonic()
-        with tqdm(total=len(lines), initial=len(journal.offsets), unit="req", disable=None) as bar:
+        tenant, started = _tenant(gateway, options.tenant), time.monotonic()
+        with tqdm(total=requests, initial=requests - len(left), unit="req", disable=None) as bar:
 
             async def record(_: Line, result: Result) -> None:
                 journal.add(result)
                 bar.update()
 
-            totals = await run_batch(gateway, source, left, tenant, record, sort)
+            totals = await run_batch(
+                gateway, source, left, tenant, record, options.sort, options.model
+            )
         return totals, time.monotonic() - started
 
 
@@ -95,13 +108,12 @@ def _tenant(gateway: Gateway, name: str | None) -> Tenant:
     return tenants[name]
 
 
-def _summary(requests: int, failed: int, totals: Totals, seconds: float) -> str:
+def _summary(requests: int, totals: Totals, seconds: float) -> str:
     earlier = requests - totals.completed - totals.failed
     resumed = f", {earlier:,} from an earlier run" if earlier else ""
-    causes = "\nEach failure's cause is in its line of the output." if failed else ""
     share = totals.cached_tokens / max(totals.prompt_tokens, 1)
     return (
-        f"{requests:,} requests in {seconds:.1f} s: {failed:,} failed{resumed}.\n"
+        f"{requests:,} requests in {seconds:.1f} s: {totals.failed:,} failed{resumed}.\n"
         f"The cache saved {totals.cached_tokens:,} of {totals.prompt_tokens:,} prompt tokens "
-        f"({share:.1%}). {totals.output_tokens:,} tokens were generated.{causes}"
+        f"({share:.1%}). {totals.output_tokens:,} tokens were generated."
     )

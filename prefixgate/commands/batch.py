@@ -12,6 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="FILE", help="where the results go"
     )
+    parser.add_argument("--model", metavar="NAME", help="use this model, whichever the lines name")
     parser.add_argument("--no-sort", action="store_true", help="send the requests in file order")
     parser.add_argument("--tenant", metavar="NAME", help="whose limits and cache to use")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of the gateway's settings")
@@ -25,6 +26,6 @@ def run(args: Namespace) -> None:
     flags = fleet_flags(args) | {"policy": args.policy}
     settings = load_settings(config_file(args.config, os.environ), os.environ, flags)
 
-    from prefixgate.batch.run import run_file
+    from prefixgate.batch.run import Options, run_file
 
-    print(run_file(settings, args.input, args.output, args.tenant, sort=not args.no_sort))
+    run_file(settings, args.input, args.output, Options(args.tenant, not args.no_sort, args.model))

@@ -22,6 +22,10 @@ def status(gateway: Gateway) -> dict[str, Any]:
 def _problems(gateway: Gateway) -> list[str]:
     parts = {f"Cannot list {source.name}": source.problem for source in gateway.sources}
     parts["Cannot write the usage log"] = gateway.accounts.log.problem
+    if gateway.tenants.needs_salts:
+        workers = gateway.fleet.workers.values()
+        unsalted = ", ".join(w.name for w in workers if w.engine and not w.engine.salts)
+        parts["Unused, as they cannot keep tenants' caches apart"] = unsalted
     return [f"{part}: {problem}" for part, problem in parts.items() if problem]
 
 

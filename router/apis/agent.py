@@ -10,12 +10,13 @@ from router.apis.codec import Asked, Codec
 from router.apis.conceal import TELLING_FIELDS
 from router.apis.editor import AnswerEditor, Edits
 from router.apis.shapes import chat_counts, present
-from router.protocol.errors import ApiError
+from router.protocol.errors import ApiError, workers_error
 from router.protocol.request import Fields, parse_body
 from router.protocol.sse import encode_event, event_data, split_events
 from router.protocol.usage import BYTES_PER_TOKEN
 
 ADDED_FIELDS = ("prefix_cached_tokens", "prefix_cached_tokens_estimated", "usage_estimated")
+UNFINISHED = ("failed", "cancelled")
 
 # Quotes inside JSON strings are escaped, so generated text is passed on undecoded.
 _is_notable = re.compile(rb'"(?:response|message|message_stop|usage|error)"').search
@@ -28,6 +29,7 @@ def named_event(payload: Fields) -> bytes:
 class AgentCodec(Codec):
     """An API with usage fields of its own, whose stream is made of named events."""
 
+    salted_by = ("vllm", "sglang")
     envelope: ClassVar[str]
     """The field in which an event carries the whole answer so far."""
     usage_events: ClassVar[tuple[str, ...]]
@@ -54,6 +56,9 @@ class _AgentEditor(AnswerEditor):
 
     def whole(self, body: bytes) -> bytes:
         answer = msgspec.json.decode(body, type=Fields)
+        if answer.get("error") or answer.get("status") in UNFINISHED:
+            self.error = workers_error(answer)
+            return body
         output = len(str(answer.get("output") or answer.get("content"))) // BYTES_PER_TOKEN
         answer["usage"] = self._final_usage(answer.get("usage"), output)
         self._edit_envelope(answer)
@@ -61,12 +66,13 @@ class _AgentEditor(AnswerEditor):
 
     def feed(self, read: bytes) -> bytes:
         for event in split_events(self.framer.feed(read)):
-            if not self.closed:
+            if not (self.closed or self.error):
                 self.events += b'"delta"' in event
                 decode = _is_notable(event) or self._conceals
                 self._unsent += self._rewrite(event) if decode else event
         # Engines send the opening events before they read the prompt. A retry must start afresh.
-        if not (self.events or self.closed):
+        self.has_output = bool(self.events or self.closed)
+        if not self.has_output:
             return b""
         unsent, self._unsent = self._unsent, bytearray()
         return bytes(unsent)
@@ -77,11 +83,16 @@ class _AgentEditor(AnswerEditor):
         except ApiError:
             return event
         codec, kind = self._codec, payload.get("type")
-        if kind == "error" or payload.get("error"):
-            self.failed = self.closed = True
-            return codec.error_event(_workers_error(payload))
-        self.failed, self.closed = kind == "response.failed", kind in codec.last_events
         answer = payload.get(codec.envelope)
+        if isinstance(answer, dict) and answer.get("status") in UNFINISHED:
+            self.error = workers_error(answer)
+        elif kind in ("error", "response.failed") or payload.get("error"):
+            self.error = workers_error(answer or payload)
+        elif kind in codec.last_events and kind not in codec.usage_events and not self.counts:
+            self.error = workers_error("its stream ended early")
+        if self.error:
+            return b""
+        self.closed = kind in codec.last_events
         if isinstance(answer, dict):
             self._edit_envelope(answer)
         self._edit_envelope(payload)
@@ -123,9 +134,3 @@ class _AgentEditor(AnswerEditor):
             details = present(output_tokens_details=usage.get("output_tokens_details"))
             usage = codec.own_usage(counted) | details
         return {**usage, **{name: counted[name] for name in ADDED_FIELDS if name in counted}}
-
-
-def _workers_error(payload: Fields) -> ApiError:
-    cause = payload["error"] if isinstance(payload.get("error"), dict) else payload
-    message = cause.get("message") or cause.get("error")
-    return ApiError(502, f"The worker failed: {message}", code="worker_failed")

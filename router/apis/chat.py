@@ -3,10 +3,13 @@
 import re
 
 import msgspec
+from msgspec.structs import replace
 
 from router.apis.codec import Asked, Codec
 from router.apis.conceal import conceal
+from router.apis.continuation import BETWEEN, Splicer, Transcript
 from router.apis.editor import AnswerEditor, Edits
+from router.protocol.errors import workers_error
 from router.protocol.request import ABSENT, Fields, wants_usage, with_fields
 from router.protocol.sse import DONE, encode_event, event_data, split_events
 from router.protocol.usage import BYTES_PER_TOKEN, whole_number
@@ -17,15 +20,25 @@ _finishes = re.compile(rb'_reason"\s*:\s*"').search
 _has_usage = re.compile(rb'usage"\s*:\s*\{').search
 _has_error = re.compile(rb'error"').search
 _is_done = re.compile(rb"\[DONE\]").search
-_shape_of = re.compile(rb'(data: .*"(?:content|text|reasoning\w*)": ?")[^"\n]*(".*\n\n)').fullmatch
+_is_aborted = re.compile(rb'"finish_reason"\s*:\s*"(?:abort|error)"').search
+_is_empty = re.compile(rb'"delta": ?\{(?:"role": ?"\w+"|"\w+": ?(?:""|null)|, ?)*\}').search
+_shape_of = re.compile(
+    rb'(data: .*"(content|text|reasoning\w*)": ?")[^"\n]*("[^\n]*\n\n)'
+).fullmatch
 _NO_SHAPE = b"\xff"
 """No UTF-8 starts with this."""
 QUOTE = ord('"')
+ABORTED = "it aborted the request"
+
+
+def _is_notable(events: bytes) -> bool:
+    return bool(_finishes(events) or _has_usage(events) or _has_error(events) or _is_done(events))
 
 
 class _Completion(msgspec.Struct):
     usage: Fields | None = None
     choices: msgspec.Raw = msgspec.Raw()
+    error: object = None
 
 
 _decode_completion = msgspec.json.Decoder(_Completion).decode
@@ -47,22 +60,39 @@ class ChatCodec(Codec):
         if not wanted and isinstance(options, dict):
             changes["stream_options"] = options | {"include_usage": True}
         choices = whole_number(fields.get("n")) or 1
-        return msgspec.structs.replace(asked, changes=changes, wants_usage=wanted, choices=choices)
+        return replace(asked, changes=changes, wants_usage=wanted, choices=choices)
 
     def prompt_fields(self, fields: Fields) -> Fields:
         return fields
 
     def editor(self, asked: Asked, edits: Edits) -> AnswerEditor:
-        kind = ChatEditor if edits.conceal_beyond is None else _ConcealingEditor
+        kind = ChatEditor if edits.conceal_beyond is None and not edits.resumption else _Rewriter
         return kind(edits, asked.wants_usage, asked.choices)
 
 
 class CompletionsCodec(ChatCodec):
     templated = False
 
+    def read(self, fields: Fields) -> Asked:
+        asked = super().read(fields)
+        match fields.get("prompt"):
+            case [str() | list(), *others] if others:
+                further = sum(map(_guess_tokens, others))
+                choices = asked.choices * (1 + len(others))
+                return replace(asked, choices=choices, further_tokens=further)
+        return asked
+
+
+def _guess_tokens(prompt: object) -> int:
+    if isinstance(prompt, str):
+        return len(prompt) // BYTES_PER_TOKEN
+    return len(prompt) if isinstance(prompt, list) else 0
+
 
 class ChatEditor(AnswerEditor):
     """Puts annotated usage where the client expects it, and leaves every other byte alone."""
+
+    transcript: Transcript
 
     def __init__(self, edits: Edits, wants_usage: bool, choices: int) -> None:
         super().__init__(edits)
@@ -73,9 +103,13 @@ class ChatEditor(AnswerEditor):
         self._finishing: Fields = {}
         self._unsent: Fields | None = None
         self._head = self._tail = _NO_SHAPE
+        self.transcript = Transcript()
 
     def whole(self, body: bytes) -> bytes:
         answer = _decode_completion(body)
+        if answer.error or _is_aborted(answer.choices):
+            self.error = workers_error({"error": answer.error or ABORTED})
+            return body
         usage = self._annotated(answer.usage, len(answer.choices) // BYTES_PER_TOKEN)
         return with_fields(body, {"usage": usage})
 
@@ -86,28 +120,36 @@ class ChatEditor(AnswerEditor):
             text = read[len(head) : -len(tail)]
             if text and QUOTE not in text:
                 self.events += 1
+                self.transcript.escaped += text + BETWEEN
                 return read
         self._head = _NO_SHAPE
-        events = self.framer.feed(read)
-        if self._unsent or _finishes(events) or _has_usage(events):
-            return b"".join(map(self._rewrite, split_events(events)))
-        if _has_error(events) or _is_done(events):
-            return b"".join(map(self._rewrite, split_events(events)))
-        self.events += events.count(b"data:")
-        if events is read and (shape := _shape_of(events)):
-            self._head, self._tail = shape.groups()
+        events, transcript = self._edited(self.framer.feed(read)), self.transcript
+        if transcript.open:
+            transcript.add(events)
+        if not self.has_output:
+            payloads = filter(None, map(event_data, split_events(events)))
+            self.has_output = not all(map(_is_empty, payloads))
+        shape = self.has_output and events is read and not _is_notable(read) and _shape_of(read)
+        if shape and not (transcript.open and shape[2].startswith(b"reasoning")):
+            self._head, _, self._tail = shape.groups()
         return events
 
     def close(self) -> bytes | None:
-        return self._last_events() if self.failed or self._unfinished <= 0 else None
+        return self._last_events() if self._unfinished <= 0 and not self.error else None
+
+    def _edited(self, events: bytes) -> bytes:
+        if not (self._unsent or _is_notable(events)):
+            self.events += events.count(b"data:")
+            return events
+        return b"".join([self._rewrite(each) for each in split_events(events) if not self.error])
 
     def _last_events(self) -> bytes:
         """Whatever was kept back, with usage, and then `[DONE]`."""
-        if self.closed:
+        if self._unfinished > 0:
+            self.error = workers_error("its stream ended early")
+        if self.closed or self.error:
             return b""
         self.closed = True
-        if self.failed:
-            return DONE
         usage = self._annotated(self._usage, self.events)
         if self._unsent and (not self._wants_usage or self._unsent.get("usage")):
             self._unsent = self._usage_chunk | self._unsent | {"usage": usage}
@@ -121,9 +163,7 @@ class ChatEditor(AnswerEditor):
         return encode_event(unsent) if unsent else b""
 
     def _rewrite(self, event: bytes) -> bytes:
-        if not (self._unsent or _finishes(event) or _has_usage(event) or _has_error(event)):
-            if _is_done(event) and event_data(event) == b"[DONE]":
-                return self._last_events()
+        if not (self._unsent or _is_notable(event)):
             self.events += event.startswith(b"data:")
             return event
         data = event_data(event)
@@ -136,11 +176,16 @@ class ChatEditor(AnswerEditor):
         return self._rewrite_chunk(chunk, event)
 
     def _rewrite_chunk(self, chunk: Fields, event: bytes) -> bytes:
-        self.failed |= bool(chunk.get("error"))
+        if chunk.get("error") or chunk.get("object") == "error":
+            self.error = workers_error(chunk)
+        elif _is_aborted(event):
+            self.error = workers_error(ABORTED)
+        if self.error:
+            return b""
         choices, usage = chunk.get("choices"), chunk.get("usage")
         if isinstance(usage, dict):
             self._usage = usage
-            if not choices and not self.failed:
+            if not choices:
                 self._usage_chunk = chunk
                 return b""
         self.events += 1
@@ -156,25 +201,32 @@ class ChatEditor(AnswerEditor):
         return earlier + event
 
 
-class _ConcealingEditor(ChatEditor):
-    """Decodes every event, as any of them may tell of another tenant's hit."""
+class _Rewriter(ChatEditor):
+    """Decodes every event: to conceal other tenants' hits, or to continue another's stream."""
+
+    def __init__(self, edits: Edits, wants_usage: bool, choices: int) -> None:
+        super().__init__(edits, wants_usage, choices)
+        self._splicer = Splicer(edits.resumption) if edits.resumption else None
 
     def whole(self, body: bytes) -> bytes:
-        return self._concealed(super().whole(body))
-
-    def feed(self, read: bytes) -> bytes:
-        return self._concealed_events(super().feed(read))
+        return self._rewritten(super().whole(body))
 
     def close(self) -> bytes | None:
-        return (events := super().close()) and self._concealed_events(events)
+        return (events := super().close()) and self._rewritten_events(events)
 
-    def _concealed_events(self, events: bytes) -> bytes:
+    def _edited(self, events: bytes) -> bytes:
+        return self._rewritten_events(super()._edited(events))
+
+    def _rewritten_events(self, events: bytes) -> bytes:
         payloads = filter(None, map(event_data, split_events(events)))
-        return b"".join(b"data: %b\n\n" % self._concealed(data) for data in payloads)
+        return b"".join(b"data: %b\n\n" % self._rewritten(data) for data in payloads)
 
-    def _concealed(self, answer: bytes) -> bytes:
+    def _rewritten(self, answer: bytes) -> bytes:
         if answer == b"[DONE]":
             return answer
         fields = msgspec.json.decode(answer, type=Fields)
-        conceal(fields, self._edits.conceal_beyond or 0)
+        if self._edits.conceal_beyond is not None:
+            conceal(fields, self._edits.conceal_beyond)
+        if self._splicer:
+            self._splicer.edit(fields)
         return msgspec.json.encode(fields)

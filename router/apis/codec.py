@@ -25,6 +25,8 @@ class Asked(msgspec.Struct, frozen=True):
     """To the body, on its way to any worker."""
     wants_usage: bool = False
     choices: int = 1
+    further_tokens: int = 0
+    """A guess at its prompts after the first, which is the only one that is read."""
     previous_response: object = None
     """The id of a stored response that its prompt goes on from."""
 
@@ -64,6 +66,10 @@ class Codec(ABC):
     @abstractmethod
     def editor(self, asked: Asked, edits: Edits) -> AnswerEditor:
         """For one attempt's answer."""
+
+    def is_salted_by(self, engine: str) -> bool:
+        """Whether an engine that has salts honours them here."""
+        return self.salted_by is None or engine in self.salted_by
 
     def error_body(self, error: ApiError) -> bytes:
         return error.body()

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import msgspec
 
 from router.apis.conceal import conceal
+from router.apis.continuation import Resumption, Transcript, as_one_request
+from router.protocol.errors import ApiError
 from router.protocol.request import Fields
 from router.protocol.sse import Framer
 from router.protocol.usage import add_cached, estimated_usage, reported_cached, whole_number
@@ -27,6 +29,8 @@ class Edits(msgspec.Struct, frozen=True):
     """Where the worker cannot keep tenants apart: the hit that this one's own traffic explains."""
     sign: Callable[[str], str] | None = None
     """Turns the worker's id of a response into the client's."""
+    resumption: Resumption | None = None
+    """Set if it continues an answer that another worker began."""
 
 
 class AnswerEditor(ABC):
@@ -37,17 +41,23 @@ class AnswerEditor(ABC):
     `RecursionError` for an answer that is not JSON.
     """
 
+    transcript: Transcript | None = None
+    """Kept where another worker could continue the stream."""
+
     def __init__(self, edits: Edits) -> None:
         self._edits = edits
         self.framer = Framer()
         self.events = 0
-        """Of output."""
-        self.failed = False
-        """The worker sent an error event."""
+        """That the engine has computed, with or without output in them."""
+        self.has_output = False
+        self.error: ApiError | None = None
+        """Set if the answer tells of a failure. Nothing from there on is given out."""
         self.closed = False
         """The stream's last event has been given out."""
         self.counts: Counts | None = None
-        """Known once the answer is whole."""
+        """The worker's, known once the answer is whole."""
+        self.totals: Counts | None = None
+        """The request's. They differ where it was resumed."""
         self.cached = 0
         """The `prefix_cached_tokens` that goes with them."""
         self._began: float | None = None
@@ -76,10 +86,12 @@ class AnswerEditor(ABC):
             cached = min(cached, edits.cached_at_most)
             usage["prefix_cached_tokens"] = min(usage["prefix_cached_tokens"], cached)
         waited = _seconds(usage.get("queue_time"))
-        self.counts = Counts(
-            whole_number(usage.get("prompt_tokens")) or 0,
+        output = whole_number(usage.get("completion_tokens")) or 0
+        total = whole_number(usage.get("total_tokens")) or 0  # A rerank may report nothing else.
+        self.counts = self.totals = Counts(
+            whole_number(usage.get("prompt_tokens")) or max(total - output, 0),
             cached,
-            whole_number(usage.get("completion_tokens")) or 0,
+            output,
             waited,
             None if waited is None else _seconds(usage.get("prefill_time")),
         )
@@ -87,6 +99,9 @@ class AnswerEditor(ABC):
             usage["queue_time"] = round(waited + edits.queued, 6)
         if self._began is not None:
             usage.setdefault("decoding_time", round(time.monotonic() - self._began, 6))
+        if edits.resumption:
+            as_one_request(usage, edits.resumption)
+            self.totals = Counts(usage["prompt_tokens"], cached, usage["completion_tokens"])
         answer = {"usage": usage}
         if edits.conceal_beyond is not None:
             conceal(answer, edits.conceal_beyond)

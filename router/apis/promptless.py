@@ -4,7 +4,7 @@ import msgspec
 
 from router.apis.codec import Asked, Codec
 from router.apis.editor import AnswerEditor, Edits
-from router.protocol.errors import ApiError
+from router.protocol.errors import ApiError, workers_error
 from router.protocol.request import Fields, with_fields
 
 
@@ -38,6 +38,7 @@ class TokenizerCodec(PoolingCodec):
 
 class _Counted(msgspec.Struct):
     usage: Fields | None = None
+    error: object = None
 
 
 class _UsageEditor(AnswerEditor):
@@ -45,5 +46,8 @@ class _UsageEditor(AnswerEditor):
         # Some engines answer a rerank with a bare list.
         answer = msgspec.json.decode(body, type=_Counted | list[msgspec.Raw])
         usage = answer.usage if isinstance(answer, _Counted) else None
+        if isinstance(answer, _Counted) and answer.error:
+            self.error = workers_error({"error": answer.error})
+            return body
         counted = self._annotated(usage, 0)
         return with_fields(body, {"usage": counted}) if usage else body

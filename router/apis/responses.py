@@ -15,8 +15,7 @@ from router.protocol.usage import reported_cached, whole_number
 class ResponsesCodec(AgentCodec):
     stores_responses = True
     envelope = "response"
-    usage_events = ("response.completed", "response.incomplete")
-    last_events = (*usage_events, "response.failed")
+    usage_events = last_events = ("response.completed", "response.incomplete")
 
     def read(self, fields: Fields) -> Asked:
         if fields.get("background"):

@@ -1,22 +1,30 @@
 """One request on one worker."""
 
 import asyncio
+import contextlib
 import time
 from functools import partial
 
 import aiohttp
 
+from router.apis.continuation import Resumption
 from router.apis.editor import AnswerEditor, Edits
 from router.dispatch.client import Reply
-from router.dispatch.failures import BUSY, Dropped, LacksApi, Unreachable, WorkerFailed
+from router.dispatch.failures import Dropped, Erred, Unfit, Unreachable, WorkerFailed, WorkersError
+from router.dispatch.fitness import cache_not_isolated, honours_salt, targets_of
 from router.dispatch.outcome import AttemptResult
 from router.dispatch.request import Request
 from router.fleet.worker import Worker
+from router.protocol.asgi import JSON
+from router.protocol.bounds import LARGE_BODY, in_thread_if
+from router.protocol.errors import ApiError
 from router.protocol.request import Fields, with_fields
 from router.scheduling.plan import PlanStep
 
 LONGEST_EVENT = 64 * 2**20
 PASSED_ON = (b"content-type", b"retry-after")
+NOT_THE_REQUESTS_FAULT = (401, 403, 404, 405, 408, 429)
+"""Among the 4xx. The gateway has checked the key, the model and the route."""
 
 
 class Attempt:
@@ -30,13 +38,16 @@ class Attempt:
         self, request: Request, step: PlanStep, worker: Worker, earlier: "Attempt | None"
     ) -> None:
         """`earlier` is the plan's step before this one."""
-        self._request, self.reservation, self.worker = request, step.reservation, worker
+        self.request, self.reservation, self.worker = request, step.reservation, worker
         self._response: aiohttp.ClientResponse | None = None
         self.status = 200
         self.streaming = False
-        """Whether output has been given out, so that no other worker can take over."""
+        """Whether output has been given out, so that another worker could only continue it."""
         reservation, ids = step.reservation, request.response_ids
         self._changes, conceal_beyond = _isolated(request, worker, reservation.predicted)
+        resumption = request.resumption
+        if resumption and (as_ids := _prompt_as_ids(request, resumption, worker)):
+            self._changes, resumption = self._changes | as_ids, resumption._replace(overlap="")
         self._prefill_only = step.prefill_only
         if step.prefill_only:
             self._changes = self._changes | (request.codec.one_token or {})
@@ -45,19 +56,19 @@ class Attempt:
             predicted=reservation.predicted,
             queued=reservation.started - request.job.arrived,
             cached_at_most=counts.cached if earlier and (counts := earlier.editor.counts) else None,
+            resumption=resumption,
             conceal_beyond=conceal_beyond,
             sign=partial(ids.sign, worker=reservation.target.name) if ids else None,
         )
         self.editor: AnswerEditor = request.codec.editor(request.asked, edits)
 
-    @property
-    def served(self) -> bool:
-        """Once it has ended: whether the answer was neither a refusal nor an error event."""
-        return self.status == 200 and not self.editor.failed
-
     async def start(self, session: aiohttp.ClientSession) -> Reply | bytes:
         """The whole answer, or a stream's first output."""
-        request, changes = self._request, self._changes
+        request, changes, body = self.request, self._changes, self.request.body
+        if request.needs_salt and not honours_salt(self.worker, request.codec):
+            raise Unfit(cache_not_isolated())  # It joined while the request waited.
+        if changes:
+            body = await in_thread_if(len(body) > LARGE_BODY, with_fields, body, changes)
         headers = {
             "Content-Type": "application/json",
             "X-Request-Id": request.call.id,
@@ -67,7 +78,7 @@ class Attempt:
         try:
             self._response = response = await session.post(
                 self.worker.url(request.call.path),
-                data=with_fields(request.body, changes) if changes else request.body,
+                data=body,
                 headers=headers,
                 allow_redirects=False,
             )
@@ -85,7 +96,7 @@ class Attempt:
         """A stream's next events. They are its last if `editor.closed` is then set."""
         editor = self.editor
         try:
-            while data := await self._read_some():
+            while not editor.error and (data := await self._read_some()):
                 events = editor.feed(data)
                 if editor.closed:
                     await self._drain()
@@ -94,13 +105,15 @@ class Attempt:
                     return events
                 if editor.framer.buffered > LONGEST_EVENT:
                     raise WorkerFailed("it sent an endless event")
-            last = editor.close()
-        except aiohttp.ClientError as error:
-            raise WorkerFailed("it closed the connection") from error
+            cause = "its stream ended early"
+        except aiohttp.ClientError:
+            cause = "it closed the connection"
         except (ValueError, RecursionError) as error:
             raise WorkerFailed("its answer was not JSON") from error
-        if last is None:
-            raise WorkerFailed("its stream ended early")
+        if editor.error:
+            raise Erred("it sent an error event", editor.error)
+        if (last := editor.close()) is None:
+            raise WorkerFailed(cause)
         return last
 
     def close(self) -> None:
@@ -109,7 +122,7 @@ class Attempt:
             self._response.close()
 
     def result(self) -> AttemptResult:
-        reservation, editor, counts = self.reservation, self.editor, self.editor.counts
+        reservation, editor, counts = self.reservation, self.editor, self.editor.totals
         target, first_token, saved = reservation.target, reservation.first_token, 0.0
         if counts:
             if first_token is None and counts.prefill_time is not None:
@@ -128,46 +141,69 @@ class Attempt:
             first_token=first_token,
             counts=counts,
             cached=editor.cached,
-            events=editor.events,
+            events=editor.events + (resumed.tokens if (resumed := self.request.resumption) else 0),
             prefill_saved=saved,
         )
 
-    async def _first_output(self, response: aiohttp.ClientResponse) -> bytes:
-        editor, self._read_some = self.editor, response.content.readany
-        events = await self.read()
-        while not (editor.events or editor.closed):  # Only the worker's keep-alives so far.
-            events = await self.read()
-        if not editor.failed:
-            self._request.pool.first_token(self.reservation)
+    async def _first_output(self, response: aiohttp.ClientResponse) -> Reply | bytes:
+        """Keeps back what comes before it, so that a retry can start afresh."""
+        editor, self._read_some, opening = self.editor, response.content.readany, []
+        with contextlib.suppress(Erred):
+            while not (editor.has_output or editor.closed):
+                events = await self.read()
+                if editor.events and not editor.error:  # More than the worker's keep-alives.
+                    opening.append(events)
+                    self.request.pool.first_token(self.reservation)
+        if editor.error:
+            return self._told(editor.error)
         editor.output_began()
         self.streaming = True
-        return events
+        return b"".join(opening) or events
 
     def _whole(self, response: aiohttp.ClientResponse, body: bytes) -> Reply:
-        request, status = self._request, response.status
-        self.status = status
+        request, status = self.request, response.status
         headers = [
             (n.lower(), value) for n, value in response.raw_headers if n.lower() in PASSED_ON
         ]
-        if status == 200:
-            try:
-                body = self.editor.whole(body)
-            except (ValueError, RecursionError) as error:
-                raise WorkerFailed("its answer was not a JSON object") from error
-            if self._prefill_only:
-                self._prefilled()
-            return Reply(status, body, headers)
-        if not request.codec.universal and _lacks_route(request, status, body):
-            self.worker.lacks_route(request.call.path)
-            raise LacksApi(request.call.path)
-        reply = Reply(status, request.codec.worker_error(status, body), headers)
-        if status >= 500 or status in BUSY:
-            raise WorkerFailed(f"it answered {status}", status, reply)
+        if status != 200:
+            if not request.codec.universal and _lacks_route(request, status, body):
+                self.worker.lacks_route(request.call.path)
+                message = f"The workers of this model do not serve {request.call.path}."
+                raise Unfit(ApiError(404, message, code="api_not_supported"))
+            return self._refused(Reply(status, request.codec.worker_error(status, body), headers))
+        try:
+            body = self.editor.whole(body)
+        except (ValueError, RecursionError) as error:
+            raise WorkerFailed("its answer was not a JSON object") from error
+        if self.editor.error:
+            return self._told(self.editor.error)
+        if self._prefill_only:
+            self._prefilled()
+        return Reply(status, body, headers)
+
+    def _told(self, error: ApiError) -> Reply:
+        """An error that came with a 200 gets the status that it should have had."""
+        return self._refused(Reply(error.status, self.request.codec.error_body(error), [JSON]))
+
+    def _refused(self, reply: Reply) -> Reply:
+        """Returns an error that is the request's own. Another worker might not give any other."""
+        served, worker, status = self.request.served, self.worker, reply.status
+        self.status = status
+        if status == 404 and (self.request.job.pinned or not worker.models):
+            return reply
+        if not 400 <= status < 500 or status in NOT_THE_REQUESTS_FAULT:
+            worker.outdated |= status == 404
+            raise Erred(f"it answered {status}", WorkersError(reply))
+        # Engines word "too long" in many ways, and the gateway's count may be only a guess.
+        context = worker.context_tokens(served.name)
+        alike = [each for each in served.workers if each.context_tokens(served.name) <= context]
+        if len(alike) < len(served.workers):
+            raise Unfit(WorkersError(reply), targets_of(alike))
         return reply
 
     def _prefilled(self) -> None:
-        self._request.pool.first_token(self.reservation)
-        if (batch := self._request.call.batch) and batch.on_prefilled:
+        self.request.pool.first_token(self.reservation)
+        if (batch := self.request.call.batch) and batch.on_prefilled:
             batch.on_prefilled()
 
     async def _drain(self) -> None:
@@ -183,18 +219,24 @@ class Attempt:
 
 def _isolated(request: Request, worker: Worker, predicted: int) -> tuple[Fields, int | None]:
     """The changes to the body, and the hit to conceal beyond if this worker takes no salt."""
-    engine, salted_by = worker.engine, request.codec.salted_by
     if not request.salt:
         return request.changes, None
-    if engine is None or not engine.salts:
-        return request.changes, predicted
-    if salted_by is None or engine.name in salted_by:
+    if honours_salt(worker, request.codec):
         return request.changes | {"cache_salt": request.salt}, None
-    # The tenant's salted chats raise the prediction, but explain no unsalted hit.
-    return request.changes, 0
+    # Where other APIs are salted, the tenant's chats raise the prediction but explain no hit here.
+    return request.changes, 0 if worker.engine and worker.engine.salts else predicted
+
+
+def _prompt_as_ids(request: Request, resumption: Resumption, worker: Worker) -> Fields:
+    """The changes that give a continuation its exact tokens, if this worker's are the same."""
+    engine, tokens = worker.engine, resumption.prompt_ids
+    if not (tokens and engine and engine.continues_chats) or worker.findings.miscount:
+        return {}
+    return engine.with_prompt_ids(tokens) if request.codec.templated else {"prompt": tokens}
 
 
 def _lacks_route(request: Request, status: int, body: bytes) -> bool:
-    # A worker that has the route answers 404 too, for a model or a response that it lacks.
-    named = b"model" in body.lower() or request.asked.previous_response
-    return (status == 404 and not named) or status in (405, 501)
+    """A worker that has the route gives these too: for a model, a response or an image format."""
+    if status == 404:
+        return not (b"model" in body.lower() or request.asked.previous_response)
+    return status == 405 or (status == 501 and b'"message"' not in body)

@@ -23,9 +23,12 @@ class Client(Protocol):
     def routed(self, reservation: Reservation) -> None:
         """Called before each attempt, with where it goes and why."""
 
+    def expect_stream(self) -> None:
+        """Called as soon as the request is known to ask for one."""
+
     async def reply(self, reply: Reply) -> None: ...
 
     async def begin_stream(self) -> None:
-        """Called once there is output. Until then, another worker can still take over."""
+        """Called at each attempt's first output."""
 
     def write(self, events: bytes, last: bool) -> Awaitable[None]: ...

@@ -1,4 +1,4 @@
-"""The request path: admit, read, wait for a plan, attempt it, and retry elsewhere."""
+"""The request path: admit, read, wait for a plan, attempt it, and go on elsewhere if that fails."""
 
 import asyncio
 import time
@@ -8,16 +8,19 @@ from typing import Self
 import aiohttp
 from msgspec.structs import replace
 
+from router.apis import CODECS
 from router.dispatch.attempt import Attempt
+from router.dispatch.blame import Blame
 from router.dispatch.client import Client
-from router.dispatch.failures import Blame, WorkerFailed, WorkersError
+from router.dispatch.failures import WorkerFailed, WorkersError
 from router.dispatch.intake import Intake
-from router.dispatch.outcome import Outcome
-from router.dispatch.relay import relay
+from router.dispatch.outcome import AttemptResult, Outcome
+from router.dispatch.relay import Relay
 from router.dispatch.request import Call, Request
+from router.dispatch.resume import continuation, sent_so_far
+from router.dispatch.watchdog import Watchdog
 from router.fleet.fleet import Fleet
 from router.protocol.errors import ApiError, ClientLeft
-from router.protocol.request import parse_body
 from router.scheduling.job import Job
 from router.scheduling.plan import Plan, PlanStep
 from router.scheduling.pool import Pool
@@ -31,6 +34,7 @@ class Dispatcher:
 
     intake: Intake
     fleet: Fleet
+    watchdog: Watchdog
     session: aiohttp.ClientSession
     settings: Settings
 
@@ -57,6 +61,8 @@ class Dispatch:
         self._attempt: Attempt | None = None
         self._attempts = 0
         self._queued = 0.0
+        self._reserved = 0
+        self._first_token: float | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -64,38 +70,39 @@ class Dispatch:
     def admit(self, tenant: Tenant) -> None:
         """Count the request against its tenant's limits, or refuse it."""
         self._tenant = tenant
-        tenant.admit(time.monotonic())
+        tenant.admit(time.monotonic(), CODECS[self._call.path].computes)
         self._admitted = True
 
     async def serve(self, body: bytes, client: Client) -> None:
-        request = await self._read(body)
-        pool, job, settings = request.pool, request.job, self._with.settings
-        blame = Blame(self._with.fleet, settings.limits.attempts, job.avoid)
-        while True:
-            plan = await self._acquire(pool, job)
+        request = first = await self._read(body, client)
+        job: Job | None = request.job
+        blame = Blame(self._with.fleet, self._with.settings.limits.attempts)
+        while job:
+            plan = await self._acquire(request.pool, job)
             try:
                 for step in plan:
                     attempt = self._begin(request, step, client)
-                    reader = None if step.prefill_only else client
-                    await relay(attempt, reader, self._with.session, settings.timeouts)
+                    await self._relay(Relay(attempt, blame), None if step.prefill_only else client)
+                return
             except WorkerFailed as failure:
                 blame.failed(attempt.worker, failure)
-                job = replace(job, avoid=blame.avoid)
-                if attempt.streaming or not (blame.may_retry and pool.has_untried(job)):
-                    raise failure.as_error() from None
-            else:
-                return blame.answered(attempt.worker, attempt.served)
+                error = failure.error
             finally:
-                self._release(pool, plan)
+                self._release(request.pool, plan)
+            if not (again := await self._resume(first, attempt) if attempt.streaming else request):
+                break
+            request, job = again, blame.next_job(again)
+        raise error
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         tenant, now = self._tenant, time.monotonic()
         last = self._attempt.result() if self._attempt else None
-        if tenant and self._admitted:
-            if last:
-                tenant.spend(last.counts.output if last.counts else last.events, now)
-            tenant.leave()
+        if last and self._first_token:
+            last = replace(last, first_token=self._first_token)
         result, status, code = self._ending(error)
+        if tenant and self._admitted:
+            tenant.spend(self._cost(last, result) - self._reserved, now)
+            tenant.leave()
         self.outcome = Outcome(
             call=self._call,
             tenant=tenant.name if tenant else None,
@@ -110,13 +117,20 @@ class Dispatch:
             ended=now,
         )
 
-    async def _read(self, body: bytes) -> Request:
+    async def _read(self, raw: bytes, client: Client) -> Request:
         assert self._tenant is not None
-        intake, fields = self._with.intake, parse_body(body)
-        served = intake.find_model(fields)
+        intake = self._with.intake
+        body = await intake.parse(self._call, raw)
+        served = intake.find_model(body)
         self._model = served.name
-        request = await intake.read(self._call, self._tenant, body, fields, served)
-        self._job = request.job
+        if body.fields.get("stream") and CODECS[self._call.path].generates:
+            client.expect_stream()
+        request = await intake.read(self._call, self._tenant, body, served)
+        self._job = job = request.job
+        if job.computes:
+            tokens = job.prompt.tokens + request.asked.further_tokens
+            self._tenant.reserve(tokens, job.arrived)
+            self._reserved = tokens
         return request
 
     async def _acquire(self, pool: Pool, job: Job) -> Plan:
@@ -145,16 +159,35 @@ class Dispatch:
         return verdict
 
     def _begin(self, request: Request, step: PlanStep, client: Client) -> Attempt:
-        assert self._tenant is not None
         reservation, earlier = step.reservation, self._attempt
-        if earlier is None:
-            self._tenant.spend(request.job.prompt.tokens, reservation.started)
         if earlier is None or earlier.reservation is not reservation:
             self._attempts += 1
             client.routed(reservation)
         worker = self._with.fleet.workers[reservation.target.worker]
         self._attempt = Attempt(request, step, worker, earlier)
         return self._attempt
+
+    async def _relay(self, relay: Relay, client: Client | None) -> None:
+        self._with.watchdog.watch(relay)
+        try:
+            await relay.run(client, self._with.session)
+        finally:
+            self._with.watchdog.forget(relay)
+
+    async def _resume(self, first: Request, broken: Attempt) -> Request | None:
+        assert self._tenant is not None
+        self._first_token = self._first_token or broken.reservation.first_token
+        sent = sent_so_far(broken.editor, broken.request.resumption)
+        intake, fleet = self._with.intake, self._with.fleet
+        return sent and await continuation(intake, fleet, self._tenant, first, sent)
+
+    def _cost(self, last: AttemptResult | None, result: str) -> int:
+        """The tokens to charge: the worker's count, or what is known without one."""
+        if last is None or not (self._job and self._job.computes):
+            return 0
+        if last.counts:
+            return (last.counts.prompt or self._reserved) + last.counts.output
+        return self._reserved + last.events if last.events or result == "cancelled" else 0
 
     def _release(self, pool: Pool, plan: Plan) -> None:
         attempt = self._attempt
@@ -167,10 +200,10 @@ class Dispatch:
         match error:
             case None if self._attempt and self._attempt.status != 200:
                 return "rejected", self._attempt.status, None
-            case None if self._attempt and self._attempt.editor.failed:
-                return "error", 502, "worker_failed"
             case None:
                 return "ok", 200, None
+            case WorkersError(status=400 | 413 | 422):
+                return "rejected", error.status, None
             case WorkersError():  # Even with a 429, as it is no fault of the client's.
                 return "error", error.status, None
             case ApiError():

@@ -1,21 +1,27 @@
-"""The ways in which an attempt fails, and which worker is to blame."""
+"""The ways in which an attempt fails."""
+
+import msgspec
 
 from router.apis.codec import Codec
 from router.dispatch.client import Reply
-from router.fleet.fleet import Fleet
-from router.fleet.worker import Worker
 from router.protocol.asgi import error_headers
-from router.protocol.errors import ApiError
+from router.protocol.errors import ApiError, workers_error
 from router.scheduling.target import Target
 
 BUSY = (429, 503)
+LONGEST_MESSAGE = 2000
 
 
 class WorkersError(ApiError):
-    """The last worker's own error, which the client gets as it is."""
+    """A worker's own error, which the client gets as it is unless its stream has begun."""
 
     def __init__(self, reply: Reply) -> None:
-        super().__init__(reply.status, f"The worker answered {reply.status}.")
+        try:
+            payload = msgspec.json.decode(reply.body)
+        except (ValueError, RecursionError):
+            payload = reply.body[:LONGEST_MESSAGE].decode(errors="replace")
+        told = workers_error(payload, reply.status)
+        super().__init__(reply.status, told.message, code=told.code)
         self.reply = reply
 
 
@@ -27,17 +33,11 @@ def error_reply(error: ApiError, codec: Codec) -> Reply:
 
 
 class WorkerFailed(Exception):
-    """An attempt failed at the worker. `reply` is the worker's own error, if it gave one."""
+    """An attempt failed at the worker. `error` is for the client, if no other worker serves it."""
 
-    def __init__(self, cause: str, status: int = 502, reply: Reply | None = None) -> None:
+    def __init__(self, cause: str, error: ApiError | None = None, status: int = 502) -> None:
         super().__init__(cause)
-        self.status = status
-        self.reply = reply
-
-    def as_error(self) -> ApiError:
-        if self.reply:
-            return WorkersError(self.reply)
-        return ApiError(self.status, f"The worker failed: {self}.", code="worker_failed")
+        self.error = error or ApiError(status, f"The worker failed: {cause}.", code="worker_failed")
 
 
 class Unreachable(WorkerFailed):
@@ -48,47 +48,13 @@ class Dropped(WorkerFailed):
     """The connection closed before any answer: perhaps it was just idle for too long."""
 
 
-class LacksApi(WorkerFailed):
-    """The worker is well, but does not serve the request's path."""
-
-    def as_error(self) -> ApiError:
-        message = f"The workers of this model do not serve {self}."
-        return ApiError(404, message, code="api_not_supported")
+class Erred(WorkerFailed):
+    """The worker told of an error. That may be its own fault, or the request's."""
 
 
-class Blame:
-    """One request's failed attempts: what they show of their workers, and whether to try again.
+class Unfit(WorkerFailed):
+    """The worker is well, but cannot take this request. Nor can those that are `alike`."""
 
-    A worker's own error counts against it only once another has served the same request. Otherwise
-    one bad request could take the whole fleet out of service.
-    """
-
-    def __init__(self, fleet: Fleet, attempts: int, avoid: frozenset[Target]) -> None:
-        self._fleet, self._attempts = fleet, attempts
-        self._failures = 0
-        self._suspects: list[tuple[Worker, str]] = []
-        self.avoid = avoid
-
-    @property
-    def may_retry(self) -> bool:
-        return self._failures < self._attempts
-
-    def failed(self, worker: Worker, failure: WorkerFailed) -> None:
-        self._failures += 1
-        if isinstance(failure, Dropped) and self._failures == 1:
-            # The same worker, with its cache, may have one more try on another connection.
-            self._suspects.append((worker, str(failure)))
-            return
-        self.avoid |= frozenset(worker.targets)
-        if isinstance(failure, LacksApi):
-            self._attempts += 1  # Finding that out costs no work.
-        elif failure.reply is None:
-            self._fleet.report(worker, str(failure), isinstance(failure, Unreachable))
-        elif failure.status not in BUSY:
-            self._suspects.append((worker, str(failure)))
-
-    def answered(self, worker: Worker, served: bool) -> None:
-        """A worker has answered: with a refusal or an error event, unless it `served`."""
-        for suspect, cause in self._suspects if served else ():
-            self._fleet.report(suspect, cause)
-        worker.health.request_passed()
+    def __init__(self, error: ApiError, alike: frozenset[Target] = frozenset()) -> None:
+        super().__init__(error.message, error)
+        self.alike = alike

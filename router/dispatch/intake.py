@@ -4,13 +4,17 @@ import math
 import re
 import secrets
 import time
+from typing import NamedTuple
 
 from router.apis import CODECS
 from router.apis.codec import Asked, Codec
+from router.apis.steering import without_steering
+from router.dispatch.fitness import USUAL_ANSWERS, unfit_targets
 from router.dispatch.request import Call, Request
 from router.fleet.catalog import ServedModel
 from router.fleet.fleet import Fleet
-from router.protocol.errors import ApiError, prompt_too_long
+from router.protocol.bounds import LARGE_BODY, in_thread_if, parse_request
+from router.protocol.errors import ApiError, body_too_large, prompt_too_long
 from router.protocol.request import ABSENT, Fields
 from router.protocol.usage import BYTES_PER_TOKEN
 from router.scheduling.job import BACKGROUND, Job
@@ -27,29 +31,44 @@ _is_priority = re.compile(rb"-?\d{1,2}").fullmatch
 _inline_media = re.compile(rb'"data:[\w/+.\\-]{1,64};base64,[\w+/=\\]*').finditer
 
 
+class Body(NamedTuple):
+    """A request's bytes, and the same parsed."""
+
+    raw: bytes
+    fields: Fields
+    heavy: bool
+    """As in `Parsed`."""
+
+
 class Intake:
     """Reads requests: their model, their prompt's hashes, and what keeps their tenant apart."""
 
     def __init__(self, fleet: Fleet, tenants: Directory, settings: Settings) -> None:
         self._fleet, self._tenants, self._secret = fleet, tenants, settings.secret_bytes
         self._own_secret = secrets.token_bytes()
+        self._most_bytes = settings.limits.body_bytes
 
-    def find_model(self, fields: Fields) -> ServedModel:
-        if not isinstance(name := fields.get("model"), str | None):
+    async def parse(self, call: Call, body: bytes) -> Body:
+        if len(body) > self._most_bytes:  # A batch's line, as HTTP refuses it unread.
+            raise body_too_large(self._most_bytes)
+        fields, heavy = await in_thread_if(len(body) > LARGE_BODY, parse_request, body)
+        if overrides := call.batch and call.batch.overrides:
+            fields = {n: v for n, v in {**fields, **overrides}.items() if v is not ABSENT}
+        return Body(body, fields, heavy)
+
+    def find_model(self, body: Body) -> ServedModel:
+        if not isinstance(name := body.fields.get("model"), str | None):
             raise ApiError(400, "`model` must be a string.", param="model")
         return self._fleet.catalog.find(name)
 
-    async def read(
-        self, call: Call, tenant: Tenant, body: bytes, fields: Fields, served: ServedModel
-    ) -> Request:
-        """`fields` is `body`, parsed. Nothing is sent or charged."""
-        codec = CODECS[call.path]
-        asked, (salt, changes) = codec.read(fields), self._isolation(tenant, codec, fields)
-        changes |= asked.changes
-        batch = call.batch
-        prompt = (batch and batch.prompt) or await self._prompt(
-            codec, asked, body, fields, served, salt
-        )
+    async def read(self, call: Call, tenant: Tenant, body: Body, served: ServedModel) -> Request:
+        """Nothing is sent or charged."""
+        codec, fields, batch = CODECS[call.path], body.fields, call.batch
+        asked = await in_thread_if(body.heavy, codec.read, fields)
+        salt, changes = self._isolation(tenant, codec, fields)
+        changes |= without_steering(fields) | asked.changes
+        changes.update(batch.overrides if batch else {})
+        prompt = (batch and batch.prompt) or await self._prompt(codec, asked, body, served, salt)
         if prompt.exact and asked.reads_cache and fields.get("truncation") != "auto":
             _check_length(prompt.tokens, served)
         ids = self._response_ids(tenant) if codec.stores_responses else None
@@ -58,6 +77,9 @@ class Intake:
             targets = self._fleet.scheduler.targets
             changes["previous_response_id"], name = ids.trace(asked.previous_response, targets)
             home = targets[name]
+        needs_salt, pinned = self._tenants.needs_salts and codec.computes, asked.previous_response
+        output = asked.max_tokens or USUAL_ANSWERS * served.pool.context.learned.output
+        length = 0 if pinned else prompt.tokens + codec.generates * output
         job = Job(
             prompt,
             time.monotonic(),
@@ -67,31 +89,28 @@ class Intake:
             generates=codec.generates,
             reads_cache=asked.reads_cache,
             streamed=asked.streamed,
-            size=len(body),
+            size=len(body.raw),
             tenant=tenant.name,
             priority=BACKGROUND if batch else _priority(call, tenant),
             home=home or None,
-            pinned=bool(asked.previous_response),
-            avoid=frozenset() if codec.universal else self._fleet.lacking(call.path),
+            pinned=bool(pinned),
+            unfit=unfit_targets(served, codec, call.path, length, needs_salt),
             prefill_first=bool(batch and batch.on_prefilled and codec.one_token),
         )
-        return Request(call, codec, asked, body, changes, salt, ids, served.pool, job)
+        return Request(call, codec, asked, body.raw, changes, salt, needs_salt, ids, served, job)
 
     async def _prompt(
-        self,
-        codec: Codec,
-        asked: Asked,
-        body: bytes,
-        fields: Fields,
-        served: ServedModel,
-        salt: str | None,
+        self, codec: Codec, asked: Asked, body: Body, served: ServedModel, salt: str | None
     ) -> Prompt:
-        if (readable := codec.prompt_fields(fields)) is None:
-            return Prompt(_guess_tokens(body) if codec.computes else 0, b"", exact=False)
+        raw, fields, heavy = body
+        if (readable := await in_thread_if(heavy, codec.prompt_fields, fields)) is None:
+            tokens = await in_thread_if(heavy, _guess_tokens, raw) if codec.computes else 0
+            return Prompt(tokens, b"", exact=False)
         weights = served.model.cache_name if served.model else fields.get("model") or ""
         namespace = (weights, salt or str(fields.get("cache_salt") or ""), *_other_keys(fields))
         reader = self._fleet.readers.get(served.model)
-        prompt = await reader.read(readable, codec.templated, namespace, _worth_reading(served))
+        most = _worth_reading(served)
+        prompt = await reader.read(readable, codec.templated, namespace, most, heavy)
         # What follows a stored response is no prefix, but its size is still the work to be done.
         return Prompt(prompt.tokens, b"", exact=False) if asked.previous_response else prompt
 

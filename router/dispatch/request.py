@@ -1,11 +1,14 @@
 """A request: as its frontend found it, and once it has been read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import msgspec
 
 from router.apis.codec import Asked, Codec
+from router.apis.continuation import Resumption
+from router.fleet.catalog import ServedModel
 from router.protocol.request import Fields
 from router.scheduling.job import Job
 from router.scheduling.pool import Pool
@@ -21,6 +24,8 @@ class BatchHints(NamedTuple):
     home: Target | None = None
     on_prefilled: Callable[[], None] | None = None
     """Where others wait for its prefix: called as soon as a worker has computed that."""
+    overrides: Mapping[str, object] = MappingProxyType({})
+    """Changes to the line's body."""
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -46,6 +51,13 @@ class Request(msgspec.Struct, frozen=True):
     """To the body, on its way to any worker."""
     salt: str | None
     """Set where tenants are kept apart."""
+    needs_salt: bool
+    """Whether only a worker that honours the salt may be sent it."""
     response_ids: ResponseIds | None
-    pool: Pool
+    served: ServedModel
     job: Job
+    resumption: Resumption | None = None
+
+    @property
+    def pool(self) -> Pool:
+        return self.served.pool

@@ -1,11 +1,12 @@
 """The model names that the fleet serves, and the pool behind each."""
 
 from collections.abc import Iterable, Sequence
+from math import inf
 from typing import NamedTuple
 
 from router.fleet.engines.base import Model
 from router.fleet.worker import Worker
-from router.protocol.errors import ApiError, unknown_model
+from router.protocol.errors import ApiError, UnknownModel
 from router.scheduling.pool import Pool
 from router.scheduling.scheduler import FleetScheduler
 from router.scheduling.target import Target
@@ -18,8 +19,11 @@ class ServedModel(NamedTuple):
 
     name: str
     model: Model | None
-    """None for the requests that only workers which name no model can take."""
+    """As the worker with the longest context lists it. None if only unnamed workers take it."""
     pool: Pool
+    workers: Sequence[Worker] = ()
+    """All that could take its requests, in service or not."""
+    least_context: float = inf
 
 
 class Catalog:
@@ -43,7 +47,7 @@ class Catalog:
         if served := self._served.get(next(iter(self.listed), "") if name is None else name):
             return served
         if name is not None and self.listed and not self._any.pool.targets:
-            raise unknown_model(name, list(self.listed))
+            raise UnknownModel(name, list(self.listed))
         return self._any
 
     def targets(self, name: str) -> Sequence[Target]:
@@ -57,15 +61,23 @@ class Catalog:
         self.listed = {}
         for worker in known:
             for model in worker.models:
-                self.listed[model.name] = model
-                self._served[model.name] = ServedModel(model.name, model, self._pool(model, worker))
+                longest = max(model, self.listed.get(model.name, model), key=_context)
+                self.listed[model.name] = longest
+                pool = self._pool(model, worker)
+                self._served[model.name] = ServedModel(model.name, longest, pool)
         self._forget_unloaded()
-        members: dict[Pool, dict[str, list[Target]]] = {}
-        everything = [*self._served.values(), self._any]
+        takers: dict[str, list[Worker]] = {name: [] for name in (*self._served, ANY_MODEL)}
         for worker in known:
-            if not worker.problem:
-                for name, _, pool in [self._served[m.name] for m in worker.models] or everything:
-                    members.setdefault(pool, {}).setdefault(name, []).extend(worker.targets)
+            for name in [model.name for model in worker.models] or takers:
+                takers[name].append(worker)
+        self._any = self._any._replace(workers=takers[ANY_MODEL])
+        for name, served in self._served.items():
+            least = min((worker.context_tokens(name) for worker in takers[name]), default=inf)
+            self._served[name] = served._replace(workers=takers[name], least_context=least)
+        members: dict[Pool, dict[str, list[Target]]] = {}
+        for served in (*self._served.values(), self._any):
+            if ready := [t for each in served.workers if not each.problem for t in each.targets]:
+                members.setdefault(served.pool, {})[served.name] = ready
         for pool in list(self._scheduler.pools.values()):
             pool.set_members(members.get(pool, {}))
 
@@ -98,3 +110,7 @@ class Catalog:
         now, since = self._scheduler.clock(), self._deserted_since
         deserted = {served.pool for served in self._served.values()} - live
         self._deserted_since = {pool: since.get(pool, now) for pool in deserted}
+
+
+def _context(model: Model) -> float:
+    return model.context_tokens or inf

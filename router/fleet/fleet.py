@@ -12,7 +12,7 @@ import msgspec
 from router.fleet.catalog import Catalog
 from router.fleet.engines import recognise
 from router.fleet.engines.base import Adapter, Link, Unwell
-from router.fleet.health import UNPROBED, Health
+from router.fleet.health import UNPROBED, Health, Liveness
 from router.fleet.readers import Readers
 from router.fleet.warmup import warm_up
 from router.fleet.worker import Worker
@@ -80,21 +80,20 @@ class Fleet:
 
     def report(self, worker: Worker, cause: str, unreachable: bool = False) -> None:
         """A request failed, and the worker was to blame."""
-        before = worker.problem
+        before, now = worker.problem, time.monotonic()
+        worker.back_off(now)
         if unreachable:
             worker.health.unreachable(cause)
         else:
-            worker.health.request_failed(cause, time.monotonic())
+            worker.health.request_failed(cause, now)
         self._settle(worker, before)
 
-    def lacking(self, path: str) -> frozenset[Target]:
-        """The workers that have been found not to serve an API."""
-        return frozenset(
-            target
-            for worker in self.workers.values()
-            if worker.engine and path in worker.engine.capabilities.missing_paths
-            for target in worker.targets
-        )
+    def set_stuck(self, worker: Worker, rank: Liveness, stuck: bool) -> None:
+        before, rank.stuck = worker.problem, stuck
+        self._settle(worker, before)
+
+    def link(self, worker: Worker, target: Target) -> Link:
+        return Link(self._session, worker.settings.url, worker.headers_for(target))
 
     def matching(self, worker: Worker) -> str:
         """What its prefixes are made of."""
@@ -140,7 +139,9 @@ class Fleet:
     async def _watch(self, worker: Worker) -> None:
         for number in count():
             worker.probe_wanted.clear()
-            await self._probe(worker, describe=number % PROBES_BETWEEN_DESCRIPTIONS == 0)
+            describe = worker.outdated or number % PROBES_BETWEEN_DESCRIPTIONS == 0
+            worker.outdated = False
+            await self._probe(worker, describe)
             if probed := self._unprobed.pop(worker, None):
                 probed.set()
             await wait_at_most(self._settings.health.interval, worker.probe_wanted)
@@ -159,13 +160,14 @@ class Fleet:
                 link = Link(self._session, worker.settings.url, worker.headers)
                 engine = engine or await recognise(link)
                 await engine.check()
-        except PROBE_ERRORS as error:
-            before = worker.problem
-            worker.health.probe_failed(str(error) or "its health check timed out")
-        else:
             if engine is not worker.engine:
                 await self.readers.prepare(engine.capabilities.models)
             self._adopt(worker, engine)
+        except Exception as error:  # Whatever a worker says, it must be probed again.
+            before, refused = worker.problem, isinstance(error, aiohttp.ClientConnectorError)
+            cause = str(error) or "its health check timed out"
+            worker.health.probe_failed(cause, refused, time.monotonic())
+        else:
             before, was_unwell = worker.problem, worker.health.problem
             worker.health.probe_passed(time.monotonic())
             recovered = was_unwell and not (worker.health.problem or worker.draining)
@@ -186,6 +188,8 @@ class Fleet:
                 target, told.block_size, tokens, told.lower_tokens, told.generation
             )
             self.scheduler.observe(target, gauges)
+            counters = told.counters.get(target.rank or 0)
+            worker.liveness[target].observe(counters, gauges.running, time.monotonic())
 
     def _set_ranks(self, worker: Worker, ranks: int) -> None:
         if ranks == len(worker.targets):
@@ -196,6 +200,7 @@ class Fleet:
             self.scheduler.add_target(worker.name, rank if ranks > 1 else None)
             for rank in range(ranks)
         ]
+        worker.liveness = {target: Liveness() for target in worker.targets}
 
     async def _warm_up(self, worker: Worker, engine: Adapter) -> None:
         if any(not source.replay_endpoint for source in worker.event_sources):

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import aiohttp
 import msgspec
 
 from router.fleet.engines.base import Adapter, Link, Unwell
@@ -45,10 +44,8 @@ class _Placed(NamedTuple):
 class Pinner:
     """Pins each prompt on our own workers, and warms other engines with it."""
 
-    def __init__(
-        self, settings: Settings, fleet: Fleet, tree: PrefixTree, session: aiohttp.ClientSession
-    ) -> None:
-        self._settings, self._fleet, self._tree, self._session = settings, fleet, tree, session
+    def __init__(self, settings: Settings, fleet: Fleet, tree: PrefixTree) -> None:
+        self._settings, self._fleet, self._tree = settings, fleet, tree
         self._placed: dict[Target, dict[_Pin, _Placed]] = {}
         self.configure(settings)
 
@@ -86,7 +83,7 @@ class Pinner:
         while self._is_present(target):
             worker = self._fleet.workers[target.worker]
             if worker.engine and not worker.problem:
-                link = Link(self._session, worker.settings.url, worker.headers_for(target))
+                link = self._fleet.link(worker, target)
                 await self._reconcile(target, worker.engine, link)
             else:  # It may come back with an empty cache, and not say so.
                 for pin in [pin for pin, place in placed.items() if place.id is None]:

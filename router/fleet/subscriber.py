@@ -1,4 +1,4 @@
-"""Receives one engine's cache events over ZMQ, in override, asking again for any that were lost."""
+"""Receives one engine's cache events over ZMQ, in order, asking again for any that were lost."""
 
 import asyncio
 import logging
@@ -22,7 +22,10 @@ MALFORMED = (msgspec.DecodeError, LookupError, TypeError, OverflowError)
 class Subscriber:
     """Feeds one rank's `Mirror` from its engine's sockets."""
 
-    def __init__(self, mirror: Mirror, host: str, endpoint: str, replay: str | None) -> None:
+    def __init__(
+        self, mirror: Mirror, host: str, endpoint: str, replay: str | None, key: str | None = None
+    ) -> None:
+        self._key = key
         self._mirror, self._host, self._endpoint, self._replay = mirror, host, endpoint, replay
         self._expected = 0
         self._latest = 0.0
@@ -42,7 +45,7 @@ class Subscriber:
                 await asyncio.sleep(RETRY_INTERVAL)
 
     def _subscribe(self) -> zmq.asyncio.Socket:
-        socket = _open(zmq.SUB)
+        socket = _open(zmq.SUB, self._key)
         socket.subscribe(b"")
         # An engine given a wildcard listens there. Given any other address, it dials that.
         if self._endpoint.startswith("ipc:") or "*" in self._endpoint or "::" in self._endpoint:
@@ -69,7 +72,7 @@ class Subscriber:
     async def _catch_up(self, until: int | None) -> None:
         if not self._replay:
             return
-        with closing(_open(zmq.DEALER)) as socket:
+        with closing(_open(zmq.DEALER, self._key)) as socket:
             socket.connect(self._at_worker(self._replay))
             await socket.send_multipart([b"", self._expected.to_bytes(8)])
             while await socket.poll(REPLAY_TIMEOUT * 1000):
@@ -102,8 +105,11 @@ class Subscriber:
             log.warning("Worker %s: its cache is approximated, as %s", self._mirror.name, cause)
 
 
-def _open(kind: int) -> zmq.asyncio.Socket:
+def _open(kind: int, key: str | None) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context.instance().socket(kind)
     socket.linger = 0
     socket.ipv6 = True
+    if key:
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        socket.curve_serverkey = key.encode()
     return socket

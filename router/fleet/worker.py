@@ -1,14 +1,18 @@
 """One worker: its address, what is known of it, and the caches that it offers."""
 
 import asyncio
+from math import inf
 
 from yarl import URL
 
 from router.fleet.engines.base import Adapter, EventSource, Model, sources_by_rank
-from router.fleet.health import UNPROBED, Health
+from router.fleet.health import UNPROBED, Health, Liveness
 from router.fleet.warmup import Findings
 from router.scheduling.target import Target
 from router.settings.workers import WorkerSettings
+
+BACKOFF = 1.0
+STUCK = "it is stuck: it has requests, and computes nothing"
 
 
 class Worker:
@@ -20,10 +24,13 @@ class Worker:
         self.engine: Adapter | None = None
         self.targets: list[Target] = []
         """One for each data-parallel rank."""
+        self.liveness: dict[Target, Liveness] = {}
         self.draining = False
         self.unready = False
         """Its source, such as Kubernetes, says that it should get no requests for now."""
         self.probe_wanted = asyncio.Event()
+        self.outdated = False
+        """It lacked something that it lists, so the next probe reads its models again."""
         self.findings = Findings()
         self._urls: dict[str, URL] = {}
 
@@ -45,7 +52,10 @@ class Worker:
         """Why it gets no new requests."""
         if self.draining:
             return "draining"
-        return "its pod is not ready" if self.unready else self.health.problem
+        if self.unready:
+            return "its pod is not ready"
+        stuck = any(rank.stuck for rank in self.liveness.values())
+        return self.health.problem or (STUCK if stuck else None)
 
     @property
     def event_sources(self) -> list[EventSource]:
@@ -79,6 +89,18 @@ class Worker:
     def headers_for(self, target: Target) -> dict[str, str]:
         pinned = {} if target.rank is None else {"X-Data-Parallel-Rank": str(target.rank)}
         return self.headers | pinned
+
+    def context_tokens(self, model: str) -> float:
+        return next((each.context_tokens for each in self.models if each.name == model), 0) or inf
+
+    def back_off(self, now: float) -> None:
+        """Make it a last resort for a moment."""
+        for target in self.targets:
+            target.backoff_until = now + BACKOFF
+
+    def serves(self, path: str) -> bool:
+        """True unless a request has found otherwise."""
+        return not (self.engine and path in self.engine.capabilities.missing_paths)
 
     def lacks_route(self, path: str) -> None:
         """Called when a request finds that it does not serve an API."""

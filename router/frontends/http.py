@@ -11,15 +11,18 @@ from starlette.types import Receive, Scope, Send
 from router.apis import CODECS
 from router.dispatch.client import Reply
 from router.dispatch.dispatch import Dispatch
-from router.dispatch.failures import error_reply
+from router.dispatch.failures import WorkersError, error_reply
 from router.dispatch.request import Call
 from router.gateway import Gateway
 from router.protocol.asgi import EVENT_STREAM, Header, read_body, respond, while_connected
 from router.protocol.errors import ApiError, ClientLeft
 from router.protocol.keys import presented_key
+from router.protocol.sse import KEEP_ALIVE
 from router.scheduling.plan import Reservation
 
 HANG_UP = (b"connection", b"close")
+KEEP_ALIVE_CHECK = 7.0
+"""A stream that is silent from one check to the next gets a keep-alive: within 15 s, at worst."""
 
 _is_plain_id = re.compile(rb"[\w.:-]{1,128}").fullmatch
 
@@ -39,6 +42,7 @@ async def serve_http(gateway: Gateway, scope: Scope, receive: Receive, send: Sen
     except ClientLeft:
         pass
     finally:
+        client.stop_keep_alives()
         gateway.accounts.close(dispatch.outcome)
     if refusal:  # The tenant's slot is free by now, however slowly the client reads this.
         await client.fail(refusal)
@@ -74,6 +78,15 @@ class _HttpClient:
         self._call, self._send = call, send
         self._route: list[Header] = []
         self._streaming = False
+        self._wrote = True
+        self._timer: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    def expect_stream(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_CHECK, self._check_silence)
+
+    def stop_keep_alives(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def routed(self, reservation: Reservation) -> None:
         queued = reservation.started - reservation.job.arrived
@@ -84,14 +97,23 @@ class _HttpClient:
         ]
 
     async def reply(self, reply: Reply) -> None:
-        await respond(self._send, reply.status, reply.body, self._with_ours(reply.headers))
+        self.stop_keep_alives()
+        if not self._streaming:
+            await respond(self._send, reply.status, reply.body, self._with_ours(reply.headers))
+        elif reply.status == 200:
+            raise ApiError(502, "The worker did not stream its answer.", code="worker_failed")
+        else:
+            await self.fail(WorkersError(reply))
 
     async def begin_stream(self) -> None:
-        self._streaming = True
-        headers = self._with_ours(EVENT_STREAM)
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        if not self._streaming:
+            self._streaming, headers = True, self._with_ours(EVENT_STREAM)
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     def write(self, events: bytes, last: bool) -> Awaitable[None]:
+        self._wrote = True
+        if last:
+            self.stop_keep_alives()
         return self._send({"type": "http.response.body", "body": events, "more_body": not last})
 
     async def fail(self, error: ApiError) -> None:
@@ -103,6 +125,19 @@ class _HttpClient:
         if error.status == 408:
             reply.headers.append(HANG_UP)
         await self.reply(reply)
+
+    def _check_silence(self) -> None:
+        if self._wrote:
+            self._wrote = False
+            self.expect_stream()
+        else:
+            self._timer = asyncio.create_task(self._keep_alive())
+
+    async def _keep_alive(self) -> None:
+        """Proxies hang up on silence. It commits to a 200, so errors are events from here on."""
+        await self.begin_stream()
+        await self.write(KEEP_ALIVE, last=False)
+        self.expect_stream()
 
     def _with_ours(self, headers: list[Header]) -> list[Header]:
         return [*headers, (b"x-request-id", self._call.id.encode()), *self._route]

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Sequence
 
 from starlette.types import Receive, Scope, Send
 
-from router.protocol.errors import ApiError, ClientLeft
+from router.protocol.errors import ApiError, ClientLeft, body_too_large
 
 Header = tuple[bytes, bytes]
 JSON: Header = (b"content-type", b"application/json")
@@ -28,7 +28,7 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
         size += len(parts[-1])
         if size <= limit and not message.get("more_body"):
             return b"".join(parts)
-    raise ApiError(413, f"The request body is over the limit of {limit} bytes.", code="too_large")
+    raise body_too_large(limit)
 
 
 async def respond(send: Send, status: int, body: bytes, headers: Sequence[Header]) -> None:

@@ -33,5 +33,9 @@ class WorkerInfo(CacheInfo, kw_only=True):
     events: str | None = None
     events_replay: str | None = None
     """ZMQ endpoints of cache events, in which `*` stands for the worker's host."""
+    events_key: str | None = None
+    """The CurveZMQ key that both need, if the worker has an API key."""
     step_tokens: int | None = None
     max_running: int | None = None
+    steps: int | None = None
+    """Computed so far. If it stands still while requests wait, the engine is stuck."""

@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 
 DONE = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
+"""A comment, which the clients of every API skip."""
 _BARE_CR = re.compile(rb"\r\n?")
 
 

@@ -88,7 +88,17 @@ class Replica:
                 elif lock:
                     self._scheduler.ended_elsewhere(lock)
         self.unlock_all_but(set(reports))
-        self._hear({gateway: _decode_report(report) for gateway, report in reports.items()})
+        heard = {gateway: _decode_report(report) for gateway, report in reports.items()}
+        self._hear(heard)
+        if self._tenants:
+            self._tenants.hear({gateway: report.spending for gateway, report in heard.items()})
+
+    def lose_contact(self) -> None:
+        """Called for each exchange that fails."""
+        self.unlock_all_but(set())
+        self._hear({})
+        if self._tenants:
+            self._tenants.lose_contact()
 
     def unlock_all_but(self, gateways: set[str]) -> None:
         """Called for gateways that have died, and for all when changes have been lost."""
@@ -103,8 +113,6 @@ class Replica:
             heard = [report.pools[name] for report in reports.values() if name in report.pools]
             pool.context.pressure.elsewhere = [each.demand for each in heard]
             pool.queue.elsewhere = [each.front for each in heard if each.front]
-        if self._tenants:
-            self._tenants.hear({gateway: report.spending for gateway, report in reports.items()})
         for gateway, report in reports.items():
             # What a gateway had done when first heard of may be long past.
             self._share_work(earlier.get(gateway, report), report)

@@ -146,7 +146,7 @@ class Sync:
         self._tree.post_confirmed()
         self._tree.outbox.clear()
         self._tree.changed = None
-        self._replica.incoming([], {})
+        self._replica.lose_contact()
 
 
 def _clock_offset() -> float:

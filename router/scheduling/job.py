@@ -35,6 +35,8 @@ class Job(msgspec.Struct, frozen=True, eq=False):
     """The worker that it goes to, unless that has left or failed it."""
     pinned: bool = False
     """Whether no worker but `home` will do."""
+    unfit: frozenset[Target] = frozenset()
+    """Workers that cannot take it, as for its length or its API."""
     avoid: frozenset[Target] = frozenset()
     """Workers that have failed it. They are tried again only if no other is left."""
     prefill_first: bool = False

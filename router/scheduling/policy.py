@@ -38,14 +38,17 @@ class Context:
 
     def candidates(self, job: Job) -> Sequence[Target]:
         """The workers that could take a request now."""
-        targets = self.members.get(job.model, ())
+        targets = self.members.get(job.model, [])
+        if job.unfit:
+            targets = [target for target in targets if target not in job.unfit]
         if job.home and job.home in targets and (job.pinned or job.home not in job.avoid):
             return (job.home,)
         if job.pinned:
             return ()
         if job.avoid:
-            return [target for target in targets if target not in job.avoid] or targets
-        return targets
+            targets = [target for target in targets if target not in job.avoid] or targets
+        now = self.clock()
+        return [target for target in targets if target.backoff_until <= now] or targets
 
     def hits(self, job: Job) -> Hits:
         blocks, size = self.tree.match(job.prompt.hashes), self.block_size

@@ -40,8 +40,17 @@ class Gauges(NamedTuple):
     """The share of its KV cache that running requests have locked."""
 
     @classmethod
+    def read(cls, running: object, waiting: object, cache_use: object = 0) -> "Gauges":
+        """From an engine's own figures. One that makes no sense, such as NaN, counts as zero."""
+        first, second, share = (
+            value if isinstance(value, int | float) and 0 <= value < 1e9 else 0
+            for value in (running, waiting, cache_use)
+        )
+        return cls(int(first), int(second), min(share, 1))
+
+    @classmethod
     def of(cls, info: CacheInfo) -> "Gauges":
-        return cls(info.running, info.waiting, info.used_tokens / info.cache_tokens)
+        return cls(info.running, info.waiting, info.used_tokens / max(info.cache_tokens, 1))
 
 
 class Mark(NamedTuple):
@@ -77,6 +86,8 @@ class Target:
     """The engine's own, where it is known."""
     misses: list[Miss] = field(default_factory=list)
     """The last few that the tree did not foresee, with no hit since that speaks against them."""
+    backoff_until: float = 0.0
+    """It has just failed, which leaves it looking idle. Until then it is only a last resort."""
 
     load: Load = field(default_factory=Load)
     """From every gateway."""

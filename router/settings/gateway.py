@@ -150,6 +150,7 @@ class Settings(Section):
     tenants: list[TenantSettings] = []
     admin_key: Key | None = None
     allow_public_without_keys: bool = False
+    allow_shared_caches: bool = False
     pins: list[PinSettings] = []
     tokenizer: str | None = None
     policy: str = "prefix"

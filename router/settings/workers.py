@@ -99,3 +99,4 @@ class HealthSettings(Section):
     timeout: float = Field(default=5.0, gt=0)
     failures: int = Field(default=3, ge=1)
     cooldown: float = Field(default=5.0, gt=0)
+    stall: float = Field(default=15.0, gt=0)

@@ -19,6 +19,7 @@ class Directory:
         self._anyone = Tenant(TenantSettings.anonymous(), clock())
         self._heard: dict[str, dict[str, Spending]] = {}
         self._admin: bytes | None = None
+        self._gateways, self._split = settings.processes, 1
         self.configure(settings)
 
     @property
@@ -33,8 +34,11 @@ class Directory:
             tenant = self.tenants[entry.name] = before.get(entry.name) or Tenant(
                 entry, self._clock()
             )
-            tenant.settings = entry
+            tenant.settings, tenant.split = entry, self._split
             self._by_key |= {_digest(key.get_secret_value().encode()): tenant for key in entry.keys}
+        groups = {entry.cache_group or entry.name for entry in settings.all_tenants}
+        self.needs_salts = len(groups) > 1 and not settings.allow_shared_caches
+        """Whether a worker that cannot keep caches apart must get no prompts."""
         key = settings.admin_key
         self._admin = _digest(key.get_secret_value().encode()) if key else None
 
@@ -44,6 +48,12 @@ class Directory:
         if tenant := self._by_key.get(_digest(key)):
             return tenant
         raise wrong_key(key)
+
+    def find(self, name: str) -> Tenant:
+        """For work that outlasts its request, and so may outlast its tenant."""
+        if tenant := self.tenants.get(name) if self.isolating or name else self._anyone:
+            return tenant
+        raise ApiError(403, "The batch's tenant no longer exists.", code="unknown_tenant")
 
     def authorize_admin(self, key: bytes, changes: bool) -> None:
         """Where there are no keys at all, anyone may look, but nobody may change anything."""
@@ -58,8 +68,8 @@ class Directory:
     def hear(self, reports: dict[str, dict[str, Spending]]) -> None:
         """Take in the other gateways' totals."""
         heard, self._heard = self._heard, reports
-        for tenant in self.tenants.values():
-            tenant.open_elsewhere = 0
+        self._gateways = 1 + len(reports)
+        self._set_split(1)
         for gateway, report in reports.items():
             # What a gateway had spent when first heard of may be long past.
             earlier = heard.get(gateway, report)
@@ -70,6 +80,16 @@ class Directory:
                 tenant.open_elsewhere += now.open
                 requests, tokens = now.requests - then.requests, now.tokens - then.tokens
                 tenant.spent_elsewhere(requests, tokens, self._clock())
+
+    def lose_contact(self) -> None:
+        """Called while Redis is away. The other gateways are taken to go on serving."""
+        self._heard = {}
+        self._set_split(self._gateways)
+
+    def _set_split(self, gateways: int) -> None:
+        self._split = gateways
+        for tenant in self.tenants.values():
+            tenant.split, tenant.open_elsewhere = gateways, 0
 
 
 def _digest(key: bytes) -> bytes:

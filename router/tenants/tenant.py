@@ -10,7 +10,7 @@ from router.settings.gateway import TenantSettings
 
 
 class Spending(msgspec.Struct, array_like=True):
-    """A tenant's use of one gateway. All but `open` only grow, so a lost report loses nothing."""
+    """A tenant's use of one gateway. All but `open` are totals, so a lost report loses nothing."""
 
     open: int = 0
     requests: int = 0
@@ -42,30 +42,37 @@ class Tenant:
         self.name = settings.name
         self.spending = Spending()
         self.open_elsewhere = 0
+        self.split = 1
+        """While Redis is away: the gateways that each keep to an equal part of its limits."""
         self._requests, self._tokens = Bucket(updated=now), Bucket(updated=now)
 
-    def refusal(self, now: float) -> ApiError | None:
+    def refusal(self, now: float, computes: bool = True) -> ApiError | None:
         """The error for a request that came now, if a limit stands in its way."""
-        limits = self.settings
-        if (most := limits.max_concurrency) and self.spending.open + self.open_elsewhere >= most:
+        limits, running = self.settings, self.spending.open * self.split + self.open_elsewhere
+        if (most := limits.max_concurrency) and running >= most:
             return _limited(f"{most} requests at once", 1)
         if wait := self._requests.seconds_until_room(limits.requests_per_minute, now):
             return _limited(f"{limits.requests_per_minute} requests a minute", wait)
-        if wait := self._tokens.seconds_until_room(limits.tokens_per_minute, now):
-            return _limited(f"{limits.tokens_per_minute} tokens a minute", wait)
-        return None
+        return self._debt(now) if computes else None
 
-    def admit(self, now: float) -> None:
+    def admit(self, now: float, computes: bool = True) -> None:
         """Count a new request, or refuse it. `leave` must follow."""
-        if refusal := self.refusal(now):
+        if refusal := self.refusal(now, computes):
             raise refusal
         self.spending.open += 1
         self.spending.requests += 1
-        self._requests.add(1, self.settings.requests_per_minute, now)
+        self._requests.add(self.split, self.settings.requests_per_minute, now)
+
+    def reserve(self, tokens: int, now: float) -> None:
+        """Charge a prompt that has been read, unless others have used up the limit meanwhile."""
+        if refusal := self._debt(now):
+            raise refusal
+        self.spend(tokens, now)
 
     def spend(self, tokens: int, now: float) -> None:
+        """A negative amount gives back some of what was reserved."""
         self.spending.tokens += tokens
-        self._tokens.add(tokens, self.settings.tokens_per_minute, now)
+        self._tokens.add(tokens * self.split, self.settings.tokens_per_minute, now)
 
     def leave(self) -> None:
         self.spending.open -= 1
@@ -73,6 +80,11 @@ class Tenant:
     def spent_elsewhere(self, requests: int, tokens: int, now: float) -> None:
         self._requests.add(requests, self.settings.requests_per_minute, now)
         self._tokens.add(tokens, self.settings.tokens_per_minute, now)
+
+    def _debt(self, now: float) -> ApiError | None:
+        most = self.settings.tokens_per_minute
+        wait = self._tokens.seconds_until_room(most, now)
+        return _limited(f"{most} tokens a minute", wait) if wait else None
 
 
 def _limited(limit: str, seconds: float) -> ApiError:

@@ -37,6 +37,7 @@ class ModelTokenizer:
         spec = msgspec.json.decode(saved)
         cuts, words = Cuts(spec, hf.split_special_tokens), WordTable.of(backend, spec)
         self._encoders = {add: TextEncoder(backend, cuts, words, add) for add in (False, True)}
+        self._backend = backend
         self._cache = CheckpointCache(cache_bytes)
 
     @classmethod
@@ -62,6 +63,25 @@ class ModelTokenizer:
         encoder = self.encoder(add_special_tokens)
         _, tokens = Encoding(self._cache, (namespace,), encoder, utf8(text), _keep_tokens).finish()
         return array("I", tokens)
+
+    def plain_token_ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        """With no cache, and without holding the GIL."""
+        [encoded] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoded.ids)
+
+    def generated_token_ids(self, chunks: list[str]) -> list[int] | None:
+        """The tokens that a stream's chunks were made from. None if they do not give its text."""
+        before = self.plain_token_ids("a", False)
+        # SentencePiece puts a space before a text, so there each chunk is read after a line break.
+        for lead in ("", "\n"):
+            skipped = len(self.plain_token_ids(lead, False))
+            read = {
+                each: self.plain_token_ids(lead + each, False)[skipped:] for each in set(chunks)
+            }
+            tokens = [token for chunk in chunks for token in read[chunk]]
+            if self._backend.decode(before + tokens, False) == "".join(["a", *chunks]):
+                return tokens
+        return None
 
 
 def adds_special_tokens(fields: Fields, chat: bool) -> bool:

@@ -5,6 +5,7 @@ import logging
 import math
 from typing import Any, NamedTuple
 
+from router.protocol.bounds import in_thread_if
 from router.protocol.errors import ApiError
 from router.protocol.request import Fields
 from router.tokenizer.blocks import TOKEN_BYTES, BlockHasher, cut_blocks, pack_tokens
@@ -19,8 +20,6 @@ log = logging.getLogger(__name__)
 
 _LONGEST_PIECE = 2**20
 """A tokenizer needs about a hundred times a piece's size in memory."""
-_INLINE_MESSAGES = 2000
-"""Rendering more than this would hold the event loop for milliseconds."""
 
 
 class _Source(NamedTuple):
@@ -48,23 +47,38 @@ class PromptReader:
         self._turns = asyncio.Lock()
 
     async def read(
-        self, fields: Fields, chat: bool, namespace: tuple[str, ...], most_tokens: float = math.inf
+        self,
+        fields: Fields,
+        chat: bool,
+        namespace: tuple[str, ...],
+        most_tokens: float = math.inf,
+        heavy: bool = False,
     ) -> Prompt:
         """Never refuses a body: whether it is valid is for the worker to say.
 
-        It stops tokenizing soon after `most_tokens`.
+        It stops tokenizing soon after `most_tokens`. `heavy` is as in `Parsed`.
         """
-        messages = fields.get("messages")
-        if isinstance(messages, list) and len(messages) > _INLINE_MESSAGES:
-            data, encoder, exact = await asyncio.to_thread(self._source, fields, chat)
-        else:
-            data, encoder, exact = self._source(fields, chat)
-        root = self._hasher.root(*namespace)
-        is_raw = isinstance(encoder, RawEncoder)  # It is quick, and its count is only a guess.
-        limits = None if is_raw else EncodingLimits(most_tokens * TOKEN_BYTES, _LONGEST_PIECE)
-        encoding = Encoding(self.cache, namespace, encoder, data, self._hasher.fold, root, limits)
+        encoding, exact = await in_thread_if(
+            heavy, self._begin, fields, chat, namespace, most_tokens
+        )
         size, hashes = encoding.finish() if encoding.is_small else await self._gently(encoding)
         return self._truncated(Prompt(size // TOKEN_BYTES, hashes, exact), fields)
+
+    def token_ids(self, fields: Fields, chat: bool) -> list[int] | None:
+        """A text prompt's tokens, or None if they cannot be known here. It blocks."""
+        data, encoder, exact = self._source(fields, chat)
+        if not (exact and self.tokenizer) or isinstance(encoder, RawEncoder):
+            return None
+        return self.tokenizer.plain_token_ids(data.decode(), adds_special_tokens(fields, chat))
+
+    def _begin(
+        self, fields: Fields, chat: bool, namespace: tuple[str, ...], most_tokens: float
+    ) -> tuple[Encoding, bool]:
+        data, encoder, exact = self._source(fields, chat)
+        root, fold = self._hasher.root(*namespace), self._hasher.fold
+        is_raw = isinstance(encoder, RawEncoder)  # It is quick, and its count is only a guess.
+        limits = None if is_raw else EncodingLimits(most_tokens * TOKEN_BYTES, _LONGEST_PIECE)
+        return Encoding(self.cache, namespace, encoder, data, fold, root, limits), exact
 
     async def _gently(self, encoding: Encoding) -> tuple[int, bytes]:
         """The word table needs the GIL, so it takes short turns here. Other text gets a thread."""

@@ -15,6 +15,7 @@ pools:
     volumes: [{name: pins, configMap: {name: pins}}]
     volumeMounts: [{name: pins, mountPath: /pins}]
   large:
+    cacheEvents: true
     engine: vllm
     image: vllm:test
     model: org/large

@@ -125,6 +125,20 @@ def test_vllm_publishes_events_where_the_gateway_listens(objects, tmp_path):
     assert "--shutdown-timeout=120" in command
 
 
+def test_only_events_that_need_a_key_are_on_by_default():
+    objects = render(
+        EVERY_OPTION
+        | {
+            "pools": {
+                name: {key: value for key, value in pool.items() if key != "cacheEvents"}
+                for name, pool in EVERY_OPTION["pools"].items()
+            }
+        }
+    )
+    assert "--cache-events=true" in process(objects, "pool-own")[0]
+    assert "--kv-events-config" not in process(objects, "pool-large")[0]
+
+
 @pytest.mark.parametrize("name, seconds", [("gateway", 10 + 300.5), ("pool-large", 5 + 120)])
 def test_the_grace_period_outlasts_the_drain(objects, name, seconds):
     assert pod_of(objects, name)["spec"]["terminationGracePeriodSeconds"] > seconds

@@ -18,6 +18,7 @@ from prefixgate.cli import main
 from prefixgate.profiles import read_profile
 from router.accounting.reading import read_records
 from router.accounting.record import TracedRecord
+from router.frontends.batch.lines import scan
 from router.protocol.events import Tier
 from tests.mocks import MockWorker, chat, gateway
 from tests.support import RedisServer, eventually
@@ -75,9 +76,14 @@ async def test_a_batch_folder_keeps_its_results_and_its_unfinished_batch_ends(st
 
 
 def test_a_journal_resumes(stored):
-    with open_journal(stored / "batch.jsonl", output := stored / "results.jsonl") as journal:
-        assert sorted(journal.offsets) == list("024") and not journal.failed
-        journal.write_out("024", output)
+    source, output = stored / "batch.jsonl", stored / "results.jsonl"
+    with open_journal(source, output, lines := scan(source).lines, None) as journal:
+        assert [line.custom_id for line in journal.left] == list("135")
+        journal.add({"id": "new", "custom_id": "1", "response": {"status_code": 200}})
+    with open_journal(source, output, lines, None) as journal:
+        assert [line.custom_id for line in journal.left] == list("35")
+    with open_journal(source, output, lines[::2], None) as journal:
+        journal.write_out(output)
     results = [json.loads(line)["response"] for line in output.read_text().splitlines()]
     assert [each["body"]["choices"][0]["message"]["content"] for each in results] == ["ab"] * 3
 

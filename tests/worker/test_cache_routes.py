@@ -4,9 +4,13 @@ import asyncio
 import json
 import time
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import httpx
 import pytest
+import zmq
+import zmq.asyncio
+from starlette.testclient import TestClient
 
 from router.fleet.subscriber import Subscriber
 from router.index.mirror import Mirror
@@ -14,8 +18,13 @@ from router.index.rehash import TokenRehasher
 from router.index.tree import PrefixTree
 from router.tokenizer.blocks import BlockHasher, pack_tokens
 from router.tokenizer.model import ModelTokenizer
+from tests.mocks import gateway
+from tests.router.callers import emulated, smollm
 from tests.support import MODEL, eventually, serving
 from worker.api.emulation import emulated_apps
+from worker.api.reader import RequestReader
+from worker.api.server import build_app
+from worker.runners.emulated.runner import EmulatedRunner
 from worker.runners.emulated.timing import Profile
 from worker.settings import WorkerOptions
 
@@ -117,3 +126,47 @@ async def test_a_late_subscriber_mirrors_every_tier_exactly(tokenizer):
         await client.post("/reset_prefix_cache")
         await eventually(lambda: not any(mirrored()))
         following.cancel()
+
+
+async def replays(endpoint, key=None):
+    with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger = 0
+        if key:
+            socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+            socket.curve_serverkey = key
+        socket.connect(endpoint.replace("*", "127.0.0.1"))
+        await socket.send_multipart([b"", bytes(8)])
+        return bool(await socket.poll(500))
+
+
+async def test_by_default_only_the_workers_own_user_can_read_its_events():
+    app = build_app(WorkerOptions(model=MODEL), *parts())
+    async with serving(app) as url, httpx.AsyncClient() as http:
+        info = (await http.get(f"{url}/info")).json()
+        sockets = [Path(info[name].removeprefix("ipc://")) for name in ("events", "events_replay")]
+        assert all(each.is_socket() and not each.parent.stat().st_mode & 0o077 for each in sockets)
+        assert await replays(info["events_replay"])
+    assert not sockets[0].parent.exists()
+
+
+async def test_a_workers_key_guards_its_events_and_the_gateway_still_follows_them():
+    key = "the-workers-key"
+    async with emulated(cache_events=True, api_key=key) as url:
+        async with gateway(url, worker_api_key=key) as front:
+            await eventually(lambda: all(s.exact for s in front.gateway.tree.shelves.values()))
+            info = (await front.http.get(f"{url}/info", headers={"x-api-key": key})).json()
+            for guess in (None, zmq.curve_keypair()[0]):
+                assert not await replays(info["events_replay"], guess)
+            assert await replays(info["events_replay"], info["events_key"].encode())
+
+
+def parts():
+    runner = EmulatedRunner(Profile(), [1], len(smollm().hf), time.monotonic)
+    return runner, RequestReader(WorkerOptions(model=MODEL), smollm())
+
+
+def test_a_pin_file_may_begin_with_a_bom(tmp_path):
+    chats = [{"messages": [{"role": "system", "content": "Be brief. " * 20}]}]
+    (path := tmp_path / "pins.json").write_text(json.dumps(chats), "utf-8-sig")
+    with TestClient(build_app(WorkerOptions(model=MODEL, pin_file=path), *parts())) as client:
+        assert "pinned_tokens 0.0" not in client.get("/metrics").text

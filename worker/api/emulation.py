@@ -16,16 +16,18 @@ from worker.settings import WorkerOptions
 
 
 def emulated_apps(
-    options: WorkerOptions, profile: Profile, tokenizer: ModelTokenizer, count: int = 1
+    options: WorkerOptions,
+    profile: Profile,
+    tokenizer: ModelTokenizer,
+    count: int = 1,
+    runner: type[EmulatedRunner] = EmulatedRunner,
 ) -> list[FastAPI]:
     """Workers that share only the tokenizer. Sizes given in `options` override the profile's."""
     options, profile = apply_profile(options, profile)
     words = single_token_words(tokenizer.hf)
     reader = RequestReader(options, tokenizer, MediaStandIns(list(words), profile.video_tokens))
     runners = (
-        EmulatedRunner(
-            profile, list(words.values()), len(tokenizer.hf), time.monotonic, options.block_size
-        )
+        runner(profile, list(words.values()), len(tokenizer.hf), time.monotonic, options.block_size)
         for _ in range(count)
     )
-    return [build_app(options, runner, reader) for runner in runners]
+    return [build_app(options, each, reader) for each in runners]

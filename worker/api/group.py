@@ -11,7 +11,7 @@ import numpy as np
 
 from router.protocol.errors import ApiError, prompt_too_long
 from worker.api.calls import call_format
-from worker.api.parameters import Parameters, TextParameters, invalid
+from worker.api.parameters import ChatParameters, Parameters, TextParameters, invalid
 from worker.engine.generation import Delta, Generation
 from worker.engine.guide import Guide
 from worker.engine.loop import Engine
@@ -114,8 +114,9 @@ class GenerationGroup:
         endless = parameters.ignore_eos or parameters.debug_config.ignore_eos
         end_tokens = () if endless else self._engine.runner.spec.end_tokens
         seed = None if parameters.seed is None else f"{parameters.seed}/{index % parameters.n}"
-        # A completion continues its prompt's text. A chat's answer is a text of its own.
-        preceding = prompt if isinstance(parameters, TextParameters) else []
+        # A completion continues its prompt's text. A chat's new answer is a text of its own.
+        anew = isinstance(parameters, ChatParameters) and not parameters.continue_final_message
+        preceding = [] if anew else prompt
         return Generation(
             prompt_tokens=len(prompt),
             max_tokens=self._max_tokens(prompt),

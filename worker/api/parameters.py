@@ -28,6 +28,12 @@ class DebugConfig(msgspec.Struct, forbid_unknown_fields=True):
     ignore_eos: bool = False
 
 
+class Handover(msgspec.Struct):
+    """vLLM's form, in which a gateway gives a chat the tokens that it should start from."""
+
+    prompt_token_ids: list[TokenId] = []
+
+
 class JsonSchema(msgspec.Struct):
     schema: dict[str, Any]
 
@@ -104,6 +110,8 @@ class ChatParameters(Parameters, kw_only=True):
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    kv_transfer_params: Handover = msgspec.field(default_factory=Handover)
 
     @property
     def forces_call(self) -> bool:

@@ -100,11 +100,11 @@ class PinRoutes:
     def _read_file(self, file: Path) -> list[tuple[Sequence[int], str]]:
         """Also sets their pages aside, so that a bad file fails before the worker serves."""
         try:
-            chats = msgspec.json.decode(file.read_bytes(), type=list[Fields])
+            chats = msgspec.json.decode(file.read_text("utf-8-sig"), type=list[Fields])
             read = [self._reader.chat(chat | AS_PREFIX) for chat in chats]
             prefixes = [(prompts[0], parameters.cache_salt) for parameters, prompts in read]
             for tokens, salt in prefixes:
                 self._engine.pin(tokens, salt)
-        except (msgspec.DecodeError, ApiError) as error:
+        except (ValueError, ApiError) as error:
             raise ValueError(f"pin file {file}: {error}") from error
         return prefixes

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from starlette.types import Receive, Scope
 
 from router.protocol.asgi import read_body
-from router.protocol.errors import unknown_model
-from router.protocol.request import Fields, parse_body
+from router.protocol.bounds import parse_request
+from router.protocol.errors import UnknownModel
+from router.protocol.request import Fields
 from router.tokenizer.model import ModelTokenizer
 from worker.api.parameters import Parameters, TextParameters, invalid, read, read_chat
 from worker.settings import WorkerOptions
@@ -42,11 +43,11 @@ class RequestReader:
         return await asyncio.to_thread(self._parse, body, chat, fixed)
 
     def _parse(self, body: bytes, chat: bool | None, fixed: Fields | None) -> Prompted:
-        fields = parse_body(body) | (fixed or {})
+        fields = parse_request(body).fields | (fixed or {})
         if fields.get("debug_config") and not self._allow_debug_config:
             raise invalid("debug_config", "this worker was started without `allow_debug_config`")
         if isinstance(model := fields.get("model"), str) and model != self.model:
-            raise unknown_model(model, [self.model])
+            raise UnknownModel(model, [self.model])
         if chat is None:
             chat = fields.get("messages") is not None
         return self.chat(fields) if chat else self._text(fields)
@@ -55,6 +56,8 @@ class RequestReader:
         if self._replace_media:
             fields = self._replace_media(fields)
         parameters = read_chat(fields)
+        if given := parameters.kv_transfer_params.prompt_token_ids:
+            return parameters, [given]
         return parameters, [self.tokenizer.chat_token_ids(fields, parameters.cache_salt)]
 
     def _text(self, fields: Fields) -> Prompted:

@@ -74,15 +74,14 @@ def build_app(options: WorkerOptions, runner: Runner, reader: RequestReader) -> 
 
 
 def _publisher(engine: Engine, options: WorkerOptions) -> Publisher | None:
-    """Events carry prompts and ZMQ asks for no key, so beyond loopback they must be asked for."""
+    """Events carry prompts, so a TCP port for them must be asked for."""
     if isinstance(engine.scheduler.tables, WindowTables):
         if options.cache_events:
             raise ValueError("cache events name whole prefixes, which a sliding window drops")
         return None
-    unguarded = is_loopback(options.host) and not options.api_key
-    if not (unguarded if options.cache_events is None else options.cache_events):
+    if not (is_loopback(options.host) if options.cache_events is None else options.cache_events):
         return None
-    publisher = Publisher(options.host)
+    publisher = Publisher(options.host if options.cache_events else None, bool(options.api_key))
     engine.publish_events(publisher.report)
     return publisher
 
@@ -164,6 +163,8 @@ def _describe(engine: Engine, model: str, source: str, publisher: Publisher | No
         generation=engine.cache_generation,
         events=publisher.endpoint if publisher else None,
         events_replay=publisher.replay_endpoint if publisher else None,
+        events_key=publisher.key if publisher else None,
         step_tokens=engine.scheduler.step_tokens,
         max_running=engine.scheduler.max_running,
+        steps=engine.scheduler.steps,
     )

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections import deque
+from tempfile import TemporaryDirectory
 
 import zmq
 import zmq.asyncio
@@ -16,7 +17,11 @@ REPLAY_BYTES = 64 << 20
 class Publisher:
     """The worker's two ZMQ sockets: one for live events, and one that replays recent batches."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str | None, keyed: bool) -> None:
+        """Without a `host`, they are Unix sockets that only the worker's own user can reach."""
+        public, self._secret = zmq.curve_keypair() if keyed else (b"", b"")
+        self.key = public.decode() or None
+        """CurveZMQ never sends a server's public key, so only those who are told it can connect."""
         self.endpoint: str | None = None
         self.replay_endpoint: str | None = None
         self._host = host
@@ -28,11 +33,12 @@ class Publisher:
         self.report(AllBlocksCleared())
 
     async def run(self) -> None:
-        with zmq.asyncio.Context() as context:
+        with TemporaryDirectory(prefix="prefixgate-") as folder, zmq.asyncio.Context() as context:
             context.linger = 0
             with context.socket(zmq.PUB) as live, context.socket(zmq.ROUTER) as replay:
                 replay.sndhwm = 0  # A replay is bounded already, and must not lose its end.
-                self.endpoint, self.replay_endpoint = self._bind(live), self._bind(replay)
+                self.endpoint = self._bind(live, f"{folder}/events")
+                self.replay_endpoint = self._bind(replay, f"{folder}/replay")
                 async with asyncio.TaskGroup() as group:
                     group.create_task(self._send(live))
                     group.create_task(self._replay(replay))
@@ -41,7 +47,12 @@ class Publisher:
         self._unsent.append(event)
         self._reported.set()
 
-    def _bind(self, listener: zmq.asyncio.Socket) -> str:
+    def _bind(self, listener: zmq.asyncio.Socket, path: str) -> str:
+        if self._secret:
+            listener.curve_secretkey, listener.curve_server = self._secret, True
+        if self._host is None:
+            listener.bind(endpoint := f"ipc://{path}")
+            return endpoint
         family, *_, (address, *_) = socket.getaddrinfo(self._host, None)[0]
         listener.ipv6 = family == socket.AF_INET6
         host = f"[{address}]" if family == socket.AF_INET6 else address

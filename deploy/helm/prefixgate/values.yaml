@@ -33,7 +33,8 @@ poolDefaults:
   args: []              # more flags for the engine
   replicas: 2
   resources: {}         # ask for GPUs here
-  cacheEvents: true     # prefixgate's worker needs false with a sliding window
+  # cacheEvents: true   # default: on for prefixgate's worker (a sliding window needs false), and
+                        # off for vLLM, whose events give prompts to any pod that can reach it
   cacheClaim: ""        # keeps downloaded models; without it, each new pod downloads its own
   sharedMemory: 8Gi     # the most that /dev/shm may hold
   startupSeconds: 1800  # to download and load the model

@@ -1,5 +1,6 @@
 """What the gateway asks of a worker, and how a plain OpenAI server answers."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import aiohttp
 import msgspec
 
+from router.protocol.usage import whole_number
 from router.scheduling.target import Gauges
 from router.tokenizer.dialect import VLLM, Dialect
 
@@ -37,6 +39,7 @@ class EventSource(NamedTuple):
 
     endpoint: str
     replay_endpoint: str | None = None
+    key: str | None = None
 
 
 def sources_by_rank(port: int, replay: int | None, ranks: int) -> list[EventSource]:
@@ -60,6 +63,8 @@ class Capabilities:
     generation: str = ""
     ranks: list[Gauges] = field(default_factory=lambda: [Gauges()])
     """One for each data-parallel rank, as each has a cache of its own."""
+    counters: dict[int, object] = field(default_factory=dict)
+    """By rank: figures that change whenever the engine computes something."""
     events: list[EventSource] = field(default_factory=list)
     lacks: list[str] = field(default_factory=list)
     """Flags that the engine should be started with."""
@@ -108,7 +113,8 @@ class Link:
         sample = rf"\n({'|'.join(names)})(?:\{{(.*)\}})? (\S+)"
         samples: dict[str, list[tuple[dict[str, str], float]]] = {name: [] for name in names}
         for name, labels, value in re.findall(sample, "\n" + page):
-            samples[name].append((dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value)))
+            number = float(value) if math.isfinite(float(value)) else 0.0
+            samples[name].append((dict(re.findall(r'(\w+)="([^"]*)"', labels)), number))
         return samples
 
 
@@ -120,6 +126,8 @@ class Adapter:
     dialect: ClassVar[Dialect] = VLLM
     salts: ClassVar[bool] = False
     """Whether `cache_salt` keeps caches apart."""
+    continues_chats: ClassVar[bool] = False
+    """Whether it honours `continue_final_message`, and so can take over another's stream."""
     cached_count_flag: ClassVar[str | None] = None
     """The flag without which it does not report cached tokens."""
     caches_by_default: ClassVar[bool] = True
@@ -136,8 +144,13 @@ class Adapter:
         """Raise unless the worker is well, and bring its gauges up to date."""
         await self.link.get("/health")
 
+    def with_prompt_ids(self, tokens: list[int]) -> dict[str, Any]:
+        """If it `continues_chats`: the fields that give a chat these tokens as its prompt."""
+        return {"kv_transfer_params": {"prompt_token_ids": tokens}}
+
     def _model(self, card: Card, roots: dict[str, str]) -> Model:
         name, parent = card["id"], card.get("parent")
         base = str(roots.get(parent, parent)) if parent else roots[name]
         cache_name = name if parent else roots[name]
-        return Model(name, base, base, cache_name, card.get("max_model_len"), self.dialect, card)
+        context = whole_number(card.get("max_model_len"))
+        return Model(name, base, base, cache_name, context, self.dialect, card)

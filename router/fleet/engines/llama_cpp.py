@@ -4,6 +4,7 @@ from router.fleet.engines.base import Adapter
 from router.scheduling.target import Gauges
 
 GAUGES = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
+STEPS = "llamacpp:n_decode_total"
 
 
 class LlamaCppAdapter(Adapter):
@@ -20,6 +21,7 @@ class LlamaCppAdapter(Adapter):
     async def check(self) -> None:
         await super().check()
         if not self.capabilities.lacks:
-            samples = await self.link.metrics(*GAUGES)
+            samples = await self.link.metrics(*GAUGES, STEPS)
             running, waiting = (sum(value for _, value in samples[name]) for name in GAUGES)
-            self.capabilities.ranks = [Gauges(int(running), int(waiting))]
+            self.capabilities.ranks = [Gauges.read(running, waiting)]
+            self.capabilities.counters = {0: samples[STEPS]} if samples[STEPS] else {}

@@ -8,6 +8,7 @@ GAUGES = (
     "lmdeploy:num_requests_waiting",
     "lmdeploy:gpu_cache_usage_perc",
 )
+GENERATED = "lmdeploy:generation_tokens_total"
 
 
 class LmdeployAdapter(Adapter):
@@ -21,6 +22,7 @@ class LmdeployAdapter(Adapter):
     async def check(self) -> None:
         if (await self.link.json("/health")).get("status") == "sleeping":
             raise Unwell("it is asleep")
-        samples = await self.link.metrics(*GAUGES)
+        samples = await self.link.metrics(*GAUGES, GENERATED)
         running, waiting, use = (sum(value for _, value in samples[name]) for name in GAUGES)
-        self.capabilities.ranks = [Gauges(int(running), int(waiting), min(use, 1))]
+        self.capabilities.ranks = [Gauges.read(running, waiting, use)]
+        self.capabilities.counters = {0: (samples[GENERATED], use)} if samples[GENERATED] else {}

@@ -12,6 +12,7 @@ class PrefixgateAdapter(Adapter):
 
     name = "prefixgate"
     salts = True
+    continues_chats = True
 
     async def check(self) -> None:
         info = msgspec.json.decode(await self.link.get("/info") or b"", type=WorkerInfo)
@@ -19,5 +20,7 @@ class PrefixgateAdapter(Adapter):
         capabilities.block_size, capabilities.cache_tokens = info.block_size, info.cache_tokens
         capabilities.lower_tokens = info.lower_tokens
         capabilities.generation = info.generation
-        capabilities.events = [EventSource(info.events, info.events_replay)] if info.events else []
+        source = info.events and EventSource(info.events, info.events_replay, info.events_key)
+        capabilities.events = [source] if source else []
         capabilities.ranks = [Gauges.of(info)]
+        capabilities.counters = {} if info.steps is None else {0: info.steps}

@@ -1,14 +1,19 @@
 """SGLang."""
 
+from typing import Any
+
 from router.fleet.engines.base import Adapter, sources_by_rank
 from router.scheduling.target import Gauges
 from router.tokenizer.dialect import SGLANG
+
+COUNTERS = ("total_prefill_steps", "decode_moments", "num_used_tokens", "gen_throughput")
 
 
 class SglangAdapter(Adapter):
     name = "sglang"
     dialect = SGLANG
     salts = True
+    continues_chats = True
     cached_count_flag = "--enable-cache-report"
 
     async def describe(self) -> None:
@@ -17,9 +22,8 @@ class SglangAdapter(Adapter):
         capabilities.block_size = info.get("page_size")
         capabilities.cache_tokens = info.get("max_total_num_tokens")
         capabilities.ranks = [Gauges()] * (info.get("dp_size") or 1)
-        for (
-            model
-        ) in capabilities.models:  # Its cards give the served name where the path should be.
+        # Its cards give the served name where the path should be.
+        for model in capabilities.models:
             model.tokenizer = info.get("tokenizer_path") or info.get("model_path") or model.name
         if info.get("disable_radix_cache"):
             capabilities.lacks.append("a radix cache (drop --disable-radix-cache)")
@@ -29,11 +33,15 @@ class SglangAdapter(Adapter):
         else:
             capabilities.lacks.append("--kv-events-config")
 
+    def with_prompt_ids(self, tokens: list[int]) -> dict[str, Any]:
+        return {"input_ids": tokens}
+
     async def check(self) -> None:
         await self.link.get("/ready")  # Its /health generates a token, and takes a second.
         report = await self.link.json("/v1/loads")
         self.capabilities.generation = str(report.get("process_start_time") or "")
         for load in report.get("loads", ()):
-            use = load["num_used_tokens"] / max(load["max_total_num_tokens"], 1)
-            gauges = Gauges(load["num_running_reqs"], load["num_waiting_reqs"], use)
-            self.capabilities.ranks[load.get("dp_rank") or 0] = gauges
+            rank, running = load.get("dp_rank") or 0, load.get("num_running_reqs")
+            use = (load.get("num_used_tokens") or 0) / (load.get("max_total_num_tokens") or 1)
+            self.capabilities.ranks[rank] = Gauges.read(running, load.get("num_waiting_reqs"), use)
+            self.capabilities.counters[rank] = [load.get(name) for name in COUNTERS]

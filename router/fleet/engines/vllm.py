@@ -1,11 +1,15 @@
 """vLLM."""
 
-from router.fleet.engines.base import Adapter, EventSource
+from router.fleet.engines.base import Adapter, EventSource, Unwell
 from router.scheduling.target import Gauges
 
 RUNNING = "vllm:num_requests_running"
 WAITING = "vllm:num_requests_waiting"
 CACHE_USE = "vllm:kv_cache_usage_perc"
+GENERATED = "vllm:generation_tokens_total"
+PROMPTED = "vllm:prompt_tokens_total"
+BY_RANK = (RUNNING, WAITING, CACHE_USE, GENERATED, PROMPTED)
+SLEEP = "vllm:engine_sleep_state"
 CACHE_CONFIG = "vllm:cache_config_info"
 STARTED = "process_start_time_seconds"
 
@@ -13,6 +17,7 @@ STARTED = "process_start_time_seconds"
 class VllmAdapter(Adapter):
     name = "vllm"
     salts = True
+    continues_chats = True
     cached_count_flag = "--enable-prompt-tokens-details"
 
     async def describe(self) -> None:
@@ -38,13 +43,21 @@ class VllmAdapter(Adapter):
 
     async def check(self) -> None:
         await super().check()
-        samples = await self.link.metrics(RUNNING, WAITING, CACHE_USE, STARTED)
-        running, waiting, use = (
+        samples = await self.link.metrics(*BY_RANK, SLEEP, STARTED)
+        if any(value and state.get("sleep_state") != "awake" for state, value in samples[SLEEP]):
+            raise Unwell("it is asleep")
+        running, waiting, use, generated, prompted = (
             {int(labels.get("engine", 0)): value for labels, value in samples[name]}
-            for name in (RUNNING, WAITING, CACHE_USE)
+            for name in BY_RANK
         )
+        ranks = sorted(running) or [0]
         self.capabilities.ranks = [
-            Gauges(int(running[rank]), int(waiting.get(rank, 0)), use.get(rank, 0))
-            for rank in sorted(running)
-        ] or [Gauges()]
+            Gauges.read(running.get(rank), waiting.get(rank), use.get(rank)) for rank in ranks
+        ]
+        # Between the chunks of a long prefill, only the cache's use moves.
+        self.capabilities.counters = {
+            place: (generated[rank], prompted.get(rank), use.get(rank))
+            for place, rank in enumerate(ranks)
+            if rank in generated
+        }
         self.capabilities.generation = "".join(str(started) for _, started in samples[STARTED])

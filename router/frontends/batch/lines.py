@@ -1,12 +1,17 @@
 """Checks a file in OpenAI's batch format, and notes where each request lies in it."""
 
 import codecs
+import gzip
+import tempfile
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
+from xxhash import xxh3_128_hexdigest
 
 from router.apis import CODECS
 from router.protocol.errors import ApiError
@@ -14,6 +19,7 @@ from router.protocol.errors import ApiError
 MOST_BYTES = 200 * 2**20
 MOST_REQUESTS = 50_000
 MOST_PROBLEMS = 1000
+GZIP = b"\x1f\x8b"
 
 
 class Line(NamedTuple):
@@ -24,6 +30,8 @@ class Line(NamedTuple):
     url: str
     offset: int
     length: int
+    digest: str
+    """Of its URL and body."""
 
 
 class Problem(NamedTuple):
@@ -55,14 +63,32 @@ class _BadLine(Exception):
 _decode = msgspec.json.Decoder(_Request).decode
 
 
+@contextmanager
+def open_lines(path: Path | str) -> Iterator[BinaryIO]:
+    """A batch file's text. Entering blocks while it unpacks a compressed one."""
+    with open(path, "rb") as file:
+        if not file.peek(2).startswith(GZIP):
+            _check_size(Path(path).stat().st_size)
+            yield file
+            return
+        with tempfile.TemporaryFile() as plain:
+            try:
+                with gzip.open(file) as packed:
+                    while piece := packed.read(2**20):
+                        _check_size(plain.tell() + plain.write(piece))
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                raise ApiError(
+                    400, f"The gzip file is damaged: {error}.", code="bad_gzip"
+                ) from None
+            plain.seek(0)
+            yield plain
+
+
 def scan(path: Path | str) -> Scan:
     """Blocks while it reads the whole file. The bodies stay on disk."""
-    if Path(path).stat().st_size > MOST_BYTES:
-        message = f"A batch file may hold at most {MOST_BYTES // 2**20} MB."
-        raise ApiError(413, message, code="too_large")
-    with open(path, "rb") as file:
-        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return Scan([], [Problem(None, "invalid_encoding", "Save the file as UTF-8.")])
+    with open_lines(path) as file:
+        if problem := _wrong_kind(file.read(4096)):
+            return Scan([], [problem])
         found = _scan(file)
     if not found.lines and not found.problems:
         found.problems.append(Problem(None, "empty_file", "The file holds no requests."))
@@ -70,8 +96,37 @@ def scan(path: Path | str) -> Scan:
 
 
 def read_body(file: BinaryIO, line: Line) -> bytes:
+    """Raises if the line is no longer what the scan found, as its result would be another's."""
     file.seek(line.offset)
-    return bytes(_decode(file.read(line.length)).body)
+    with suppress(ValueError, RecursionError):
+        request = _decode(file.read(line.length))
+        if _digest(request) == line.digest:
+            return bytes(request.body)
+    message = f"The input has changed since the batch began, as at line {line.number}."
+    raise ApiError(409, message, code="input_changed")
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        message = f"A batch file may hold at most {MOST_BYTES // 2**20} MB."
+        raise ApiError(413, message, code="too_large")
+
+
+def _wrong_kind(start: bytes) -> Problem | None:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return Problem(None, "invalid_encoding", "Save the file as UTF-8.")
+    first_line = start.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")[0].strip()
+    if first_line.startswith(b"["):
+        message = "The file is a JSON array. Give one request a line, as `jq -c '.[]'` does."
+        return Problem(None, "invalid_json_line", message)
+    if first_line == b"{":
+        message = "A request spans several lines. Give one request a line, as `jq -c .` does."
+        return Problem(None, "invalid_json_line", message)
+    return None
+
+
+def _digest(request: _Request) -> str:
+    return xxh3_128_hexdigest(b"%b %b" % (request.url.encode(), request.body))
 
 
 def _scan(file: BinaryIO) -> Scan:
@@ -84,7 +139,7 @@ def _scan(file: BinaryIO) -> Scan:
             break
         try:
             request = _parse(text)
-            line = Line(number, request.custom_id, request.url, offset, len(text))
+            line = Line(number, request.custom_id, request.url, offset, len(text), _digest(request))
             _check_against_others(line, seen, found.lines)
             found.lines.append(line)
         except _BadLine as bad:

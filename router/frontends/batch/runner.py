@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from router.dispatch.request import BatchHints
 from router.frontends.batch.assignment import MOST_OPEN
 from router.frontends.batch.feeder import Feeder
-from router.frontends.batch.lines import Line
+from router.frontends.batch.lines import Line, open_lines
 from router.frontends.batch.plan import Item, plan
 from router.frontends.batch.sender import OnResult, Sender, Totals
 from router.frontends.batch.survey import Survey
@@ -24,18 +25,23 @@ async def run_batch(
     tenant: Tenant,
     on_result: OnResult,
     sort: bool = True,
+    model: str | None = None,
 ) -> Totals:
-    """Give `on_result` one result for each of `lines`. Cancelling this cancels the requests."""
-    with await asyncio.to_thread(Path(path).open, "rb") as file:
-        sender = Sender(gateway, file, tenant, on_result)
+    """Give `on_result` one result for each of `lines`. Cancelling this cancels the requests.
+
+    It stops with an `ApiError`, in a group, if the file changes or the tenant is removed.
+    """
+    with ExitStack() as stack:
+        file = await asyncio.to_thread(stack.enter_context, open_lines(path))
+        sender = Sender(gateway, file, tenant, on_result, model)
         async with asyncio.TaskGroup() as tasks:
             unsorted = _Unsorted(gateway, sender, tasks)
             if sort:
                 survey = Survey(sender, gateway.scheduler.block_size)
                 tasks.create_task(unsorted.send_loners(survey))
                 await survey.read(lines)
-                for model, items in survey.by_model().items():
-                    tasks.create_task(_by_prefix(gateway, sender, model, items))
+                for name, items in survey.by_model().items():
+                    tasks.create_task(_by_prefix(gateway, sender, name, items))
                 lines = survey.unsortable
             for line in lines:
                 await unsorted.send(line)

@@ -10,13 +10,14 @@ from typing import Any, BinaryIO
 from router.apis import CODECS
 from router.dispatch.client import Reply
 from router.dispatch.dispatch import Dispatch
-from router.dispatch.failures import BUSY, error_reply
+from router.dispatch.failures import error_reply
 from router.dispatch.outcome import Outcome
 from router.dispatch.request import BatchHints, Call
 from router.frontends.batch.lines import Line, read_body
+from router.frontends.batch.outages import Outages
 from router.gateway import Gateway
 from router.protocol.errors import ApiError
-from router.protocol.request import ABSENT, Fields, parse_body, with_fields
+from router.protocol.request import ABSENT, Fields, parse_body
 from router.scheduling.job import Job
 from router.scheduling.plan import Reservation
 from router.tenants.tenant import Tenant
@@ -24,8 +25,6 @@ from router.tenants.tenant import Tenant
 Result = dict[str, Any]
 OnResult = Callable[[Line, Result], Awaitable[None]]
 
-BUSY_TRIES = 8
-"""For a worker's own 429 or 503. The gateway's are waited out, however long that takes."""
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 10.0
 LIMIT_POLL = 0.05
@@ -57,6 +56,9 @@ class _Collector:
     def __init__(self) -> None:
         self.status, self.body = 200, b""
 
+    def expect_stream(self) -> None:
+        """A batch never asks for one."""
+
     def routed(self, reservation: Reservation) -> None:
         """A result does not say where it was computed."""
 
@@ -76,69 +78,79 @@ class Sender:
     """Sends one batch's lines, within its tenant's limits, and gives `on_result` each result."""
 
     def __init__(
-        self, gateway: Gateway, file: BinaryIO, tenant: Tenant, on_result: OnResult
+        self,
+        gateway: Gateway,
+        file: BinaryIO,
+        tenant: Tenant,
+        on_result: OnResult,
+        model: str | None,
     ) -> None:
+        """`model` replaces each line's own."""
         self.totals = Totals()
         self._gateway, self._file = gateway, file
         self._tenant, self._on_result = tenant, on_result
+        self._overrides = UNSTREAMED | ({"model": model} if model else {})
+        self._outages = Outages(gateway)
         self._turn = asyncio.Lock()
         self._open = 0
 
     async def preview(self, line: Line) -> Job | None:
         """How a request would be scheduled, or None if it would be refused. Nothing is sent."""
-        intake, body = self._gateway.dispatcher.intake, read_body(self._file, line)
-        call = Call(line.url, "", time.monotonic(), batch=BatchHints())
+        intake, raw = self._gateway.dispatcher.intake, read_body(self._file, line)
+        call = Call(line.url, "", time.monotonic(), batch=BatchHints(overrides=self._overrides))
         try:
-            served = intake.find_model(fields := parse_body(body))
-            return (await intake.read(call, self._tenant, body, fields, served)).job
+            body = await intake.parse(call, raw)
+            return (await intake.read(call, self._tenant, body, intake.find_model(body))).job
         except ApiError:
             return None
 
     async def send(self, line: Line, hints: BatchHints) -> None:
-        """While the fleet is busy, it waits and asks again."""
-        body = with_fields(read_body(self._file, line), UNSTREAMED)
-        tries, pause = 1, FIRST_PAUSE
+        """Until it has an answer, or has failed by a fault of its own."""
+        body, hints = read_body(self._file, line), hints._replace(overrides=self._overrides)
+        own_tries, pause = 1, FIRST_PAUSE
         while True:
-            answer, outcome = await self._try(line, body, hints, tries == BUSY_TRIES)
-            if not _is_repeated(outcome, tries == BUSY_TRIES):
+            answer, outcome = await self._try(line, body, hints, own_tries)
+            if answer:
                 break
-            tries += outcome.last is not None
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
+            own_tries += await self._outages.worker_works(outcome)
         self.totals.add(outcome)
         await self._on_result(line, _result(line, outcome.call.id, answer))
 
     async def _try(
-        self, line: Line, body: bytes, hints: BatchHints, last_try: bool
-    ) -> tuple[_Collector, Outcome]:
+        self, line: Line, body: bytes, hints: BatchHints, own_tries: int
+    ) -> tuple[_Collector | None, Outcome]:
+        """There is no answer if it should be tried again."""
         async with self._turn:
             while not self._has_room():
                 await asyncio.sleep(LIMIT_POLL)
         accounts, answer = self._gateway.accounts, _Collector()
         call = accounts.open(Call(line.url, secrets.token_hex(12), time.monotonic(), batch=hints))
-        dispatch = Dispatch(self._gateway.dispatcher, call)
+        dispatch, failure = Dispatch(self._gateway.dispatcher, call), None
         self._open += 1
         try:
             with dispatch:
                 dispatch.admit(self._tenant)
                 await dispatch.serve(body, answer)
         except ApiError as error:
+            failure = error
             await answer.reply(error_reply(error, CODECS[line.url]))
         finally:
             self._open -= 1
-            accounts.close(dispatch.outcome, counted=not _is_repeated(dispatch.outcome, last_try))
-        return answer, dispatch.outcome
+            final = self._outages.is_final(dispatch.outcome, failure, own_tries)
+            accounts.close(dispatch.outcome, counted=final)
+        if failure and not final and failure.status != 429:
+            self._outages.waiting(failure.code or f"a worker answered {failure.status}")
+        return answer if final else None, dispatch.outcome
 
     def _has_room(self) -> bool:
         """Half of a tenant's places are left for its interactive requests."""
+        self._tenant = self._gateway.tenants.find(self._tenant.name)
         most = self._tenant.settings.max_concurrency
         if most and self._open >= max(most // 2, 1):
             return False
         return self._tenant.refusal(time.monotonic()) is None
-
-
-def _is_repeated(outcome: Outcome, last_try: bool) -> bool:
-    return outcome.status in BUSY and not (last_try and outcome.last)
 
 
 def _result(line: Line, request_id: str, answer: _Collector) -> Result:

@@ -83,7 +83,8 @@ class PrefixPolicy(Policy):
         if ready and quote.target in offered:
             return self._start(entry, quote, hits, promoted, now)
         passed_one_over = not ready and any(option.ready for option in options)
-        particular = passed_one_over or best - min(hits.values()) > job.prompt.tokens // NEARLY
+        uneven = best - min(hits.values()) > job.prompt.tokens // NEARLY
+        particular = passed_one_over or uneven or bool(job.unfit)
         return self._wait(job, quote, best, particular, now)
 
     def _shortlist(

@@ -7,7 +7,7 @@ import pytest
 from tests.mocks import MockWorker, chat, gateway, usage
 from tests.records import logged
 from tests.router.callers import LONG, emulated
-from tests.support import MODEL
+from tests.support import MODEL, eventually
 from worker.runners.emulated.timing import Profile
 
 
@@ -18,6 +18,11 @@ async def test_the_first_hit_is_priced_by_the_miss_before_it(tmp_path, policy):
         emulated(profile=Profile(step=0.1, prefill_token=2e-3)) as url,
         gateway({"url": url}, **settings) as front,
     ):
+
+        async def warmed_up():  # Or that probe could share the first request's step.
+            return "generated_tokens_total 1" in (await front.http.get(f"{url}/metrics")).text
+
+        await eventually(warmed_up)
         for _ in range(2):
             await front.post(chat(LONG, max_tokens=2))
     _, hit = logged(tmp_path)

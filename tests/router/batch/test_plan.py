@@ -12,7 +12,7 @@ def item(*parts):
     tokens = [token for token, times in parts for _ in range(times)]
     hashes = BlockHasher(16).chain(b"", pack_tokens(tokens))
     name = "-".join(str(token) for token, _ in parts)
-    return Item(Line(0, name, "", 0, 0), Prompt(len(tokens), hashes), 16)
+    return Item(Line(0, name, "", 0, 0, ""), Prompt(len(tokens), hashes), 16)
 
 
 def test_only_a_group_too_large_to_balance_is_split():

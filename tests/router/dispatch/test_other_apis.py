@@ -91,8 +91,8 @@ async def test_an_engine_without_salts_shows_no_hit_of_another_tenant():
     assert response.usage.prefix_cached_tokens == 0
 
 
-@pytest.mark.parametrize(("name", "salted", "shown"), [("vllm", True, 900), ("sglang", False, 0)])
-async def test_a_salt_is_trusted_only_where_the_api_honours_it(name, salted, shown):
+@pytest.mark.parametrize("name", ["vllm", "sglang"])
+async def test_engines_with_salts_keep_tenants_apart_on_both_apis(name):
     async def models(request):
         return web.json_response({"data": [{"id": "mock", "root": "/absent", "owned_by": name}]})
 
@@ -101,11 +101,13 @@ async def test_a_salt_is_trusted_only_where_the_api_honours_it(name, salted, sho
 
     worker = agent_worker()
     worker.routes = {"/v1/models": models, "/server_info": server_info}
-    async with worker, gateway(worker, **TENANTS) as front:
-        await messages(front).create(**ASK)
+    async with worker, gateway(worker, allow_shared_caches=False, **TENANTS) as front:
         usage = (await messages(front).create(**ASK)).usage
-    assert ("cache_salt" in worker.bodies[-1]) == salted
-    assert (usage.input_tokens, usage.prefix_cached_tokens) == (1000 - shown, shown)
+        await responses(front).create(model="mock", input=TEXT)
+        await responses(front, "b" * 24).create(model="mock", input=TEXT)
+    one, same, other = (body["cache_salt"] for body in worker.bodies if "cache_salt" in body)
+    assert one == same != other
+    assert (usage.input_tokens, usage.prefix_cached_tokens) == (100, 900)
 
 
 async def test_a_response_continues_on_its_worker_through_any_replica_for_its_tenant():

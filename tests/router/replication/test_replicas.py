@@ -39,6 +39,18 @@ async def status_of(front):
     return (await front.post(chat("Hello"), **AS_TENANT)).status_code
 
 
+async def test_gateways_split_a_limit_while_redis_is_away(server):
+    async with (
+        MockWorker(model=None) as worker,
+        replicas(server, worker, tenants=limited(requests_per_minute=10)) as fronts,
+    ):
+        server.stop()
+        await eventually(lambda: not any(front.gateway.sync.connected for front in fronts))
+        assert [await status_of(front) for front in fronts * 10].count(200) == 10
+        server.start()
+        await eventually(lambda: all(f.gateway.tenants.tenants["team"].split == 1 for f in fronts))
+
+
 async def test_a_rate_limit_holds_across_gateways(server):
     async with (
         MockWorker(model=None) as worker,

@@ -5,9 +5,10 @@ import json
 import pytest
 from aiohttp import web
 
+from router.apis.steering import STEERING_FIELDS
 from router.tenants.isolation import tenant_salt
 from tests.mocks import DONE, MockWorker, chat, delta, event, gateway, open_stream, usage
-from tests.router.callers import LONG, caller, emulated, tenant
+from tests.router.callers import ADMIN, ADMIN_KEY, LONG, caller, emulated, tenant
 
 TENANTS = [tenant("a"), tenant("b"), tenant("c", cache_group="g"), tenant("d", cache_group="g")]
 PROMPT = json.dumps(chat(LONG, max_tokens=1))
@@ -124,3 +125,29 @@ async def test_without_tenants_nothing_is_concealed():
     async with MockWorker(telling("body")) as worker, gateway(worker) as front:
         answer = (await front.post(chat(LONG))).json()
     assert answer["timings"]["cache_n"] == answer["usage"]["prefix_cached_tokens"] == 987
+
+
+async def test_tenants_are_kept_from_a_worker_without_salts():
+    settings = {"tenants": TENANTS, "allow_shared_caches": False, "admin_key": ADMIN_KEY}
+    async with emulated() as url, MockWorker() as plain:
+        async with gateway(plain, url, **settings) as front:
+            for number in range(8):
+                await front.worker_for(chat(str(number), max_tokens=1), headers=caller("a"))
+            status = (await front.http.get("/admin/status", headers=ADMIN)).json()
+            assert plain.name in status["problems"][0]
+        async with gateway(plain, **settings) as front:
+            reply = await front.post(chat("hi"), headers=caller("a"))
+            assert (reply.status_code, "allow_shared_caches" in reply.text) == (403, True)
+        assert not plain.bodies
+        async with gateway(plain, **settings | {"tenants": TENANTS[2:]}) as front:
+            assert await front.worker_for(chat("hi"), headers=caller("c")) == plain.name
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/embeddings"])
+async def test_no_field_that_steers_an_engine_comes_from_a_client(path):
+    steering = {name: {"remote_block_ids": [1]} for name in STEERING_FIELDS}
+    body = json.dumps(chat("hi", vllm_xargs=steering | {"mine": 1}, novel=2, **steering))
+    body = body[:-1] + r', "kv_transfer\u005fparams": {}}'
+    async with MockWorker() as worker, gateway(worker) as front:
+        assert (await front.http.post(path, content=body)).status_code == 200
+    assert worker.bodies == [chat("hi", vllm_xargs={"mine": 1}, novel=2)]

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from router.protocol.errors import ApiError
 from router.settings.gateway import Settings
@@ -126,3 +127,39 @@ async def test_priority_is_capped_and_kept_from_the_engine(monkeypatch):
             reply = await front.post(chat("hi", priority=-100), headers=headers)
     assert (seen, reply.status_code) == ([3, 2, -5], 400)
     assert worker.bodies == [chat("hi")] * 3
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "told", "charged"),
+    [
+        ("/v1/completions", {"prompt": ["a", *["long " * 8000] * 10]}, usage(100_000), 100_002),
+        ("/v1/completions", {"prompt": "long " * 8000}, usage(10), 12),
+        ("/v1/responses", {"input": "a"}, {"input_tokens": 8000, "output_tokens": 562}, 8562),
+        ("/v1/rerank", {"query": "a"}, {"total_tokens": 700}, 700),
+        ("/v1/messages/count_tokens", chat("long " * 8000), None, 0),
+        ("/tokenize", chat("long " * 8000), usage(8000), 0),
+    ],
+)
+async def test_a_tenant_is_charged_what_the_worker_reports(path, body, told, charged):
+    tenants = [tenant("a", tokens_per_minute=1000)]
+    async with MockWorker() as worker, gateway(worker, tenants=tenants) as front:
+        worker.usage = told
+        assert (await front.http.post(path, json=body, headers=caller("a"))).status_code == 200
+        assert front.gateway.tenants.tenants["a"].spending.tokens == charged
+        later = await front.post(chat("hi"), headers=caller("a"))
+        assert later.status_code == (429 if charged > 1000 else 200)
+        assert (await front.http.post("/tokenize", json={}, headers=caller("a"))).status_code == 200
+
+
+async def test_a_burst_overdraws_by_one_request_and_a_failure_costs_nothing():
+    body, tenants = {"prompt": ["a", "long " * 8000]}, [tenant("a", tokens_per_minute=1000)]
+    async with MockWorker() as worker, gateway(worker, tenants=tenants) as front:
+        worker.behaviour = failing_slowly
+        posts = [front.http.post("/v1/completions", json=body, headers=caller("a")) for _ in "1234"]
+        assert sorted(r.status_code for r in await asyncio.gather(*posts)) == [429, 429, 429, 500]
+        assert front.gateway.tenants.tenants["a"].spending.tokens == 0
+
+
+async def failing_slowly(request, body):
+    await asyncio.sleep(0.5)
+    return web.Response(status=500)

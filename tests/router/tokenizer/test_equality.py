@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders
+from transformers import PreTrainedTokenizerFast
 
 from router.tokenizer import checkpoints, words
 from router.tokenizer.blocks import pack_tokens
@@ -83,3 +85,19 @@ def test_every_character_of_the_word_table_is_read_as_the_tokenizer_reads_it(any
         text = f"a{c}b {c}{c} 12{c}3 '{c}s'{c}. .{c}\n{c}  {c}"
         expected = pack_tokens(any_tokenizer.hf.encode(text, add_special_tokens=False))
         assert encoder.encode(text.encode(), True, True) == expected, c
+
+
+@pytest.mark.parametrize("name", ["smollm", "gpt2", "llama"])
+def test_chunks_give_back_the_tokens_that_were_generated(tokenizer_named, name):
+    tokenizer = tokenizer_named(name)
+    backend = tokenizer.hf.backend_tokenizer
+    if name == "llama":
+        steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+        backend = Tokenizer.from_str(backend.to_str())
+        backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+        tokenizer = ModelTokenizer(PreTrainedTokenizerFast(tokenizer_object=backend))
+    tokens = backend.encode(prose(1, 200), add_special_tokens=False).ids
+    random.Random(0).shuffle(tokens)  # No text would tokenize like this.
+    stream = decoders.DecodeStream(tokens[:1])
+    chunks = [stream.step(backend, token) for token in tokens]
+    assert tokenizer.generated_token_ids(chunks) == tokens

@@ -25,7 +25,7 @@ command:
   - {{ printf "--served-name=%s" (.servedName | default .model) | quote }}
   - --host=0.0.0.0
   - --port=8000
-  - --cache-events={{ .cacheEvents }}
+  - --cache-events={{ dig "cacheEvents" true . }}
 {{- end }}
 
 {{- define "prefixgate.engine.vllm" -}}

@@ -72,9 +72,9 @@ class Batch(BatchRequest, kw_only=True, tag_field="object", tag="batch"):
     cancelling_at: int | None = None
     cancelled_at: int | None = None
 
-    def enter(self, status: str) -> None:
+    def enter(self, status: str, at: int) -> None:
         self.status = status
-        setattr(self, f"{status}_at", now())
+        setattr(self, f"{status}_at", at)
 
     def result_file_id(self, kind: str) -> str:
         """Known from the start, so that a restart finds the results so far."""

@@ -1,15 +1,20 @@
 """A batch's output and error files, which are also the record of what is done."""
 
+import asyncio
+import logging
 import os
 from collections.abc import Iterable
+from itertools import count
 from typing import Any
 
 import msgspec
 
 from router.files import append_privately
 from router.frontends.batch.api.objects import Batch, Expiry, File, new_id, now
-from router.frontends.batch.api.store import Store
+from router.frontends.batch.api.store import STORAGE_RETRY, Store
 from router.frontends.batch.lines import Line
+
+log = logging.getLogger(__name__)
 
 
 class Results:
@@ -18,6 +23,7 @@ class Results:
         self._output = store.path(batch.result_file_id("output"))
         self._errors = store.path(batch.result_file_id("error"))
         self._done: set[str] = set()
+        self._turn = asyncio.Lock()
 
     def recover(self) -> None:
         """Read what an earlier run wrote, and cut off a line that a crash tore. Blocks."""
@@ -38,8 +44,16 @@ class Results:
         return [line for line in lines if line.custom_id not in self._done]
 
     async def record(self, _: Line, result: dict[str, Any]) -> None:
-        """Never suspends, so no cancellation can come between the writing and the counting."""
-        self._append(result)
+        """While the disk is full it waits, which holds the batch up and loses no answer."""
+        async with self._turn:
+            for tries in count():
+                try:
+                    self._append(result)
+                    break
+                except OSError as error:
+                    if not tries:
+                        log.error("%s waits to store its results: %s", self._batch.id, error)
+                await asyncio.sleep(STORAGE_RETRY)
 
     def give_up(self, lines: Iterable[Line], ending: str) -> None:
         """Give an error to each line that has no result. Blocks."""
@@ -64,8 +78,14 @@ class Results:
 
     def _append(self, result: dict[str, Any]) -> None:
         succeeded = not result["error"] and result["response"]["status_code"] == 200
-        with append_privately(self._output if succeeded else self._errors) as writer:
-            writer.write(msgspec.json.encode(result) + b"\n")
+        path = self._output if succeeded else self._errors
+        intact = path.stat().st_size
+        try:
+            with append_privately(path) as writer:
+                writer.write(msgspec.json.encode(result) + b"\n")
+        except OSError:
+            os.truncate(path, intact)
+            raise
         self._done.add(result["custom_id"])
         self._batch.request_counts.completed += succeeded
         self._batch.request_counts.failed += not succeeded

@@ -9,7 +9,7 @@ from starlette.responses import FileResponse, Response
 
 from router.frontends.batch.api.objects import Batch, BatchRequest, File
 from router.frontends.batch.api.runs import BatchRuns
-from router.frontends.batch.api.store import Record, Store
+from router.frontends.batch.api.store import STORAGE_ERRORS, Record, Store
 from router.frontends.batch.api.upload import upload
 from router.protocol.asgi import read_body
 from router.protocol.errors import ApiError
@@ -34,6 +34,9 @@ class Routes:
             answer = await self._dispatch(request, tenant)
         except msgspec.ValidationError as error:
             raise ApiError(400, f"The request is not valid: {str(error)[:300]}") from None
+        except STORAGE_ERRORS as error:
+            message = f"The gateway cannot store this: {getattr(error, 'strerror', error)}."
+            raise ApiError(507, message, code="storage_unavailable") from None
         if isinstance(answer, Response):
             return answer
         return Response(msgspec.json.encode(answer), media_type="application/json")

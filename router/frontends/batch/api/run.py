@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import time
 
-from router.frontends.batch.api.objects import Batch
+from router.frontends.batch.api.objects import Batch, File, now
 from router.frontends.batch.api.results import Results
-from router.frontends.batch.api.store import Store
+from router.frontends.batch.api.store import STORAGE_ERRORS, Store
 from router.frontends.batch.lines import Line, Problem, scan
 from router.frontends.batch.runner import run_batch
 from router.gateway import Gateway
 from router.protocol.errors import ApiError
-from router.tenants.tenant import Tenant
+from router.waiting import first_error
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +31,18 @@ class BatchRun:
         self._window: asyncio.Timeout | None = None
 
     async def run(self, turn: asyncio.Lock) -> None:
+        """If the disk fails it, it can be called again."""
         await asyncio.to_thread(self._results.recover)
         try:
             await self._work_within_window(turn)
-        except ApiError as error:
+        except Exception as caught:
+            error = first_error(caught)
+            if isinstance(error, STORAGE_ERRORS) and not isinstance(error, FileNotFoundError):
+                raise error from None
+            if not isinstance(error, ApiError):
+                log.exception("%s has failed", self.batch.id)
+                error = ApiError(500, "The gateway failed: see its log.")
             self._report([Problem(None, error.code or error.type, error.message)])
-        except Exception:
-            log.exception("%s has failed", self.batch.id)
-            self._report([Problem(None, "server_error", "The gateway failed: see its log.")])
         await self._finish()
 
     def cancel(self) -> None:
@@ -67,7 +72,8 @@ class BatchRun:
         while not self._gateway.fleet.ready:
             await asyncio.sleep(self._gateway.settings.health.interval)
         if lines := self._results.missing(found.lines):
-            await run_batch(self._gateway, self._input, lines, self._payer(), self._results.record)
+            tenant = self._gateway.tenants.find(self._tenant)
+            await run_batch(self._gateway, self._input, lines, tenant, self._results.record)
         if self.batch.status == "in_progress":
             self._enter("finalizing")
 
@@ -81,14 +87,6 @@ class BatchRun:
         else:
             self.batch.request_counts.total = len(lines)
             self._enter("in_progress")
-
-    def _payer(self) -> Tenant:
-        directory = self._gateway.tenants
-        if not (directory.isolating or self._tenant):
-            return directory.authenticate(b"")
-        if tenant := directory.tenants.get(self._tenant):
-            return tenant
-        raise ApiError(403, "The batch's tenant no longer exists.", code="unknown_tenant")
 
     def _report(self, problems: list[Problem]) -> None:
         data = [problem._asdict() | {"param": None} for problem in problems]
@@ -104,9 +102,11 @@ class BatchRun:
         output, errors = await asyncio.to_thread(self._results.seal)
         batch.output_file_id = output.id if output else None
         batch.error_file_id = errors.id if errors else None
-        batch.enter(ending)
-        self._store.save(self._tenant, batch, *filter(None, (output, errors)))
+        self._enter(ending, *filter(None, (output, errors)))
 
-    def _enter(self, status: str) -> None:
-        self.batch.enter(status)
-        self._store.save(self._tenant, self.batch)
+    def _enter(self, status: str, *files: File) -> None:
+        """Clients are shown no status that has not been stored."""
+        stored, at = copy.copy(self.batch), now()
+        stored.enter(status, at)
+        self._store.save(self._tenant, stored, *files)
+        self.batch.enter(status, at)

@@ -1,12 +1,14 @@
 """The batches that have not ended, and the files that they need."""
 
 import asyncio
+import contextlib
 import logging
 from collections import defaultdict
+from itertools import count
 
 from router.frontends.batch.api.objects import Batch, File
 from router.frontends.batch.api.run import BatchRun
-from router.frontends.batch.api.store import Store
+from router.frontends.batch.api.store import STORAGE_ERRORS, STORAGE_RETRY, Store
 from router.gateway import Gateway
 
 log = logging.getLogger(__name__)
@@ -48,16 +50,21 @@ class BatchRuns:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _run(self, run: BatchRun, turn: asyncio.Lock) -> None:
-        try:
-            await run.run(turn)
-            del self._runs[run.batch.id]
-        except Exception:
-            log.exception("%s could not be stored, and waits for a restart", run.batch.id)
+        for tries in count():
+            try:
+                await run.run(turn)
+                break
+            except STORAGE_ERRORS as error:
+                if not tries:
+                    log.error("%s waits, as it cannot be stored: %s", run.batch.id, error)
+            await asyncio.sleep(STORAGE_RETRY)
+        del self._runs[run.batch.id]
 
     async def _sweep(self) -> None:
         while True:
-            for file in self._store.expired():
-                if not self.need(file):
-                    self._store.delete(file)
-            self._store.forget_history()
+            with contextlib.suppress(*STORAGE_ERRORS):  # The next sweep tries again.
+                for file in self._store.expired():
+                    if not self.need(file):
+                        self._store.delete(file)
+                self._store.forget_history()
             await asyncio.sleep(SWEEP_INTERVAL)

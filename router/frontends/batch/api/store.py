@@ -25,6 +25,10 @@ INSERT INTO records (id, tenant, kind, json) VALUES (?, ?, ?, ?)
 ON CONFLICT (id) DO UPDATE SET json = excluded.json
 """
 
+STORAGE_ERRORS = (OSError, sqlite3.OperationalError)
+"""What a disk raises that is full, or away."""
+STORAGE_RETRY = 2.0
+
 Record = TypeVar("Record", File, Batch)
 
 
@@ -90,10 +94,12 @@ class Store:
 
     def delete(self, file: File) -> None:
         """Its place stays for a while, since a client may be listing the files after it."""
+        self.path(file.id).unlink(
+            missing_ok=True
+        )  # First, as a full disk has no room for the rest.
         mark = "UPDATE records SET kind = 'Deleted', json = json_object('deleted_at', ?)"
         with self._db:
             self._db.execute(f"{mark} WHERE id = ?", (now(), file.id))
-        self.path(file.id).unlink(missing_ok=True)
 
     def forget_history(self) -> None:
         ends = ("deleted", "completed", "failed", "expired", "cancelled")
