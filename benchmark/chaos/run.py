@@ -19,7 +19,7 @@ from router.protocol.sse import event_data, split_events
 FAULTS = ("kill", "freeze", "deadlock", "fail-fast", "cut")
 WORKERS = 4
 RATE = 10.0
-PREFIXES = 8
+PREFIXES = 40
 OUTPUT_TOKENS = 100
 CLIENT_TIMEOUT = 120.0
 
@@ -105,7 +105,7 @@ async def _ask(
     session: aiohttp.ClientSession, url: str, number: int, streamed: bool
 ) -> tuple[str, str, int, int]:
     """An emulated answer depends only on its prompt's length, which is the same for all here."""
-    messages = [{"role": "user", "content": f"{number % PREFIXES} " * 500 + f"{number:06}"}]
+    messages = [{"role": "user", "content": f"{number % PREFIXES:02} " * 300 + f"{number:06}"}]
     body: dict[str, object] = {"model": MODEL, "messages": messages, "max_tokens": OUTPUT_TOKENS}
     if streamed:
         body |= {"stream": True, "stream_options": {"include_usage": True}}

@@ -34,10 +34,7 @@ class Attempt:
     Both raise `WorkerFailed`. Call `close` in any case.
     """
 
-    def __init__(
-        self, request: Request, step: PlanStep, worker: Worker, earlier: "Attempt | None"
-    ) -> None:
-        """`earlier` is the plan's step before this one."""
+    def __init__(self, request: Request, step: PlanStep, worker: Worker) -> None:
         self.request, self.reservation, self.worker = request, step.reservation, worker
         self._response: aiohttp.ClientResponse | None = None
         self.status = 200
@@ -51,11 +48,13 @@ class Attempt:
         self._prefill_only = step.prefill_only
         if step.prefill_only:
             self._changes = self._changes | (request.codec.one_token or {})
+        batch = request.call.batch
+        self._prefill_hits = {} if not batch or batch.prefill_hits is None else batch.prefill_hits
         edits = Edits(
             prompt_tokens=request.job.prompt.tokens,
             predicted=reservation.predicted,
             queued=reservation.started - request.job.arrived,
-            cached_at_most=counts.cached if earlier and (counts := earlier.editor.counts) else None,
+            cached_at_most=self._prefill_hits.get(reservation.target.name),
             resumption=resumption,
             conceal_beyond=conceal_beyond,
             sign=partial(ids.sign, worker=reservation.target.name) if ids else None,
@@ -203,6 +202,8 @@ class Attempt:
 
     def _prefilled(self) -> None:
         self.request.pool.first_token(self.reservation)
+        if (counts := self.editor.counts) and counts.cached is not None:
+            self._prefill_hits.setdefault(self.reservation.target.name, counts.cached)
         if (batch := self.request.call.batch) and batch.on_prefilled:
             batch.on_prefilled()
 

@@ -164,7 +164,7 @@ class Dispatch:
             self._attempts += 1
             client.routed(reservation)
         worker = self._with.fleet.workers[reservation.target.worker]
-        self._attempt = Attempt(request, step, worker, earlier)
+        self._attempt = Attempt(request, step, worker)
         return self._attempt
 
     async def _relay(self, relay: Relay, client: Client | None) -> None:

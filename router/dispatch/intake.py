@@ -13,7 +13,7 @@ from router.dispatch.fitness import USUAL_ANSWERS, unfit_targets
 from router.dispatch.request import Call, Request
 from router.fleet.catalog import ServedModel
 from router.fleet.fleet import Fleet
-from router.protocol.bounds import LARGE_BODY, in_thread_if, parse_request
+from router.protocol.bounds import LARGE_BODY, in_thread_if, parse_request, text_bytes
 from router.protocol.errors import ApiError, body_too_large, prompt_too_long
 from router.protocol.request import ABSENT, Fields
 from router.protocol.usage import BYTES_PER_TOKEN
@@ -28,7 +28,6 @@ from router.tokenizer.prompt import Prompt
 CACHE_KEY_FIELDS = ("extra_key", "lora_path")
 
 _is_priority = re.compile(rb"-?\d{1,2}").fullmatch
-_inline_media = re.compile(rb'"data:[\w/+.\\-]{1,64};base64,[\w+/=\\]*').finditer
 
 
 class Body(NamedTuple):
@@ -104,8 +103,8 @@ class Intake:
     ) -> Prompt:
         raw, fields, heavy = body
         if (readable := await in_thread_if(heavy, codec.prompt_fields, fields)) is None:
-            tokens = await in_thread_if(heavy, _guess_tokens, raw) if codec.computes else 0
-            return Prompt(tokens, b"", exact=False)
+            size = await in_thread_if(heavy, text_bytes, raw) if codec.computes else 0
+            return Prompt(size // BYTES_PER_TOKEN, b"", exact=False)
         weights = served.model.cache_name if served.model else fields.get("model") or ""
         namespace = (weights, salt or str(fields.get("cache_salt") or ""), *_other_keys(fields))
         reader = self._fleet.readers.get(served.model)
@@ -135,12 +134,6 @@ def _priority(call: Call, tenant: Tenant) -> int:
     if not _is_priority(call.priority):
         raise ApiError(400, "x-prefixgate-priority must be a whole number from -99 to 99.")
     return min(int(call.priority), tenant.settings.max_priority)
-
-
-def _guess_tokens(body: bytes) -> int:
-    """An inline image has many bytes and few tokens."""
-    media = sum(found.end() - found.start() for found in _inline_media(body))
-    return (len(body) - media) // BYTES_PER_TOKEN
 
 
 def _other_keys(fields: Fields) -> list[str]:

@@ -24,6 +24,8 @@ class BatchHints(NamedTuple):
     home: Target | None = None
     on_prefilled: Callable[[], None] | None = None
     """Where others wait for its prefix: called as soon as a worker has computed that."""
+    prefill_hits: dict[str, int] | None = None
+    """By worker, over all its tries: what was cached before its first prefill step there."""
     overrides: Mapping[str, object] = MappingProxyType({})
     """Changes to the line's body."""
 

@@ -64,12 +64,11 @@ class Watchdog:
 
     def _is_late(self, relay: Relay, liveness: Liveness, now: float) -> bool:
         quiet, idle = now - relay.quiet_since, self._timeouts.idle
-        if relay.writing:
-            return quiet > idle
+        if not (relay.writing or relay.attempt.editor.events):
+            return quiet > self._timeouts.first_byte
         # An engine that computes may be keeping its output back, as a tool parser does.
-        if relay.attempt.editor.events and now - liveness.working_at > idle:
-            return quiet > idle
-        return quiet > max(self._timeouts.first_byte, idle * bool(relay.attempt.editor.events))
+        excused = not relay.writing and now - liveness.working_at < idle
+        return quiet > idle and not (excused and quiet < self._timeouts.first_byte)
 
     def _is_suspect(
         self, target: Target, relays: set[Relay], liveness: Liveness, now: float

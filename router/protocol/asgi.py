@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Sequence
 
 from starlette.types import Receive, Scope, Send
 
+from router.protocol.bounds import LARGE_BODY, in_thread_if
 from router.protocol.errors import ApiError, ClientLeft, body_too_large
 
 Header = tuple[bytes, bytes]
@@ -27,7 +28,7 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
         parts.append(message.get("body", b""))
         size += len(parts[-1])
         if size <= limit and not message.get("more_body"):
-            return b"".join(parts)
+            return await in_thread_if(size > 8 * LARGE_BODY, b"".join, parts)
     raise body_too_large(limit)
 
 

@@ -106,7 +106,8 @@ class Sender:
 
     async def send(self, line: Line, hints: BatchHints) -> None:
         """Until it has an answer, or has failed by a fault of its own."""
-        body, hints = read_body(self._file, line), hints._replace(overrides=self._overrides)
+        body = read_body(self._file, line)
+        hints = hints._replace(overrides=self._overrides, prefill_hits={})
         own_tries, pause = 1, FIRST_PAUSE
         while True:
             answer, outcome = await self._try(line, body, hints, own_tries)

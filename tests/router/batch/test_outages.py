@@ -17,7 +17,7 @@ from router.protocol.errors import ApiError
 from router.settings.gateway import Settings
 from router.waiting import first_error
 from tests.batches import grouped, request, write
-from tests.mocks import MockWorker, gateway
+from tests.mocks import MockWorker, gateway, usage
 from tests.router.batch.test_api import (
     TENANTS,
     client_of,
@@ -166,3 +166,14 @@ async def test_a_batch_outlasts_a_full_disk(tmp_path, full):
             assert (await client.batches.retrieve(batch.id)).status == "in_progress"
         batch = await reaching(client, batch, "completed", 3)
         assert len(await results(client, batch.output_file_id)) == len(worker.bodies) == 3
+
+
+async def test_a_prefill_before_an_outage_is_no_hit_for_its_own_line(tmp_path):
+    async def caching(request, body):
+        if len(worker.bodies) in (2, 3):
+            return web.json_response({}, status=503)
+        return web.json_response({"usage": usage(cached=900 * (len(worker.bodies) > 1))})
+
+    async with MockWorker(caching) as worker, gateway(worker) as front:
+        totals, _ = await run(front, tmp_path, grouped(1, 2))
+    assert (totals.completed, totals.cached_tokens) == (2, 900)

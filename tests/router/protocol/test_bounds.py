@@ -21,7 +21,7 @@ JSON = st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, 
 def without_text(value):
     if isinstance(value, dict):
         return {str(n): without_text(each) for n, each in enumerate(value.values())}
-    return list(map(without_text, value)) if isinstance(value, list) else 0
+    return list(map(without_text, value)) if isinstance(value, list) else ""
 
 
 @given(JSON, st.integers(1, 9))
@@ -29,7 +29,7 @@ def test_only_punctuation_outside_strings_is_counted_however_the_body_is_cut(val
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bounds, "_PIECE", piece)
         found = "".join(map(bytes.decode, bounds._outside_strings(json.dumps(value).encode())))
-    assert found == "".join(each for each in json.dumps(without_text(value)) if each in "{[:,")
+    assert found == "".join(each for each in json.dumps(without_text(value)) if each in '{[:,"')
 
 
 def nested(depth):
@@ -41,8 +41,11 @@ LIMITS = {
     "messages": (bounds.MOST_MESSAGES, lambda n: {"input": [{}] * n}),
     "content parts": (bounds.MOST_PARTS, lambda n: {"messages": [{"content": ["a"] * n}]}),
     "tools": (bounds.MOST_TOOLS, lambda n: {"tools": [{}] * n}),
-    "objects, lists and fields": (bounds.MOST_STRUCTURE, lambda n: {"x": [[]] * (n - 3)}),
+    "objects, lists and strings": (bounds.MOST_STRUCTURE, lambda n: {"x": ["a"] * (n - 4)}),
     "objects": (bounds.MOST_STRUCTURE, lambda n: {"x": [{"arguments": "[]," * n}]}),
+    "top-level fields": (bounds.MOST_FIELDS, lambda n: dict.fromkeys(range(n))),
+    "cache_salt": (bounds.MOST_KEY_BYTES, lambda n: {"cache_salt": "a" * (n - 2)}),
+    "inline media": (bounds.MOST_TEXT_BYTES, lambda n: {"x": "a" * (n - 21), "data": "A" * 99}),
     "values": (bounds.MOST_VALUES, lambda n: {"prompt": [1] * (n + 1)}),
 }
 
