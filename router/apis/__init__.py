@@ -2,16 +2,16 @@
 
 from router.apis.chat import ChatCodec, CompletionsCodec
 from router.apis.codec import Codec
-from router.apis.messages import MessagesCodec
+from router.apis.messages.codec import CountTokensCodec, MessagesCodec
 from router.apis.promptless import PoolingCodec, TokenizerCodec
-from router.apis.responses import ResponsesCodec
+from router.apis.responses.codec import ResponsesCodec
 
 CODECS: dict[str, Codec] = {
     "/v1/chat/completions": ChatCodec(),
     "/v1/completions": CompletionsCodec(),
     "/v1/responses": ResponsesCodec(),
     "/v1/messages": MessagesCodec(),
-    "/v1/messages/count_tokens": TokenizerCodec(errors=MessagesCodec()),
+    "/v1/messages/count_tokens": CountTokensCodec(),
     **dict.fromkeys(("/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank"), PoolingCodec()),
     **dict.fromkeys(("/tokenize", "/detokenize"), TokenizerCodec(errors=ChatCodec())),
 }

@@ -1,5 +1,6 @@
 """What the Responses and Messages APIs have in common: their own usage, and named events."""
 
+import contextlib
 import re
 from abc import abstractmethod
 from typing import Any, ClassVar
@@ -8,8 +9,10 @@ import msgspec
 
 from router.apis.codec import Asked, Codec
 from router.apis.conceal import TELLING_FIELDS
+from router.apis.continuation import BETWEEN, Transcript
 from router.apis.editor import AnswerEditor, Edits
 from router.apis.shapes import chat_counts, present
+from router.apis.writer import Writer
 from router.protocol.errors import ApiError, workers_error
 from router.protocol.request import Fields, parse_body
 from router.protocol.sse import encode_event, event_data, split_events
@@ -29,7 +32,11 @@ def named_event(payload: Fields) -> bytes:
 class AgentCodec(Codec):
     """An API with usage fields of its own, whose stream is made of named events."""
 
-    salted_by = ("vllm", "sglang")
+    translatable = True
+    salted_by = None
+    id_prefix: ClassVar[str]
+    text_delta: ClassVar[tuple[bytes, re.Pattern[bytes]]]
+    """What marks an event as more of a text, and what finds that text in it."""
     envelope: ClassVar[str]
     """The field in which an event carries the whole answer so far."""
     usage_events: ClassVar[tuple[str, ...]]
@@ -43,16 +50,27 @@ class AgentCodec(Codec):
     def own_usage(self, chat_usage: Fields) -> Fields:
         """The reverse, with only the counts that the API requires."""
 
+    @abstractmethod
+    def writer(self, fields: Fields) -> Writer:
+        """For a chat's answer to this request."""
+
+    @abstractmethod
+    def opens_text(self, event: Fields) -> bool:
+        """Whether an event is one of those that come before an answer's first text."""
+
     def editor(self, asked: Asked, edits: Edits) -> AnswerEditor:
         return _AgentEditor(edits, self)
 
 
 class _AgentEditor(AnswerEditor):
+    transcript: Transcript
+
     def __init__(self, edits: Edits, codec: AgentCodec) -> None:
         super().__init__(edits)
         self._codec, self._conceals = codec, edits.conceal_beyond is not None
         self._usage: Fields = {}
         self._unsent = bytearray()
+        self.transcript = Transcript()
 
     def whole(self, body: bytes) -> bytes:
         answer = msgspec.json.decode(body, type=Fields)
@@ -69,13 +87,29 @@ class _AgentEditor(AnswerEditor):
             if not (self.closed or self.error):
                 self.events += b'"delta"' in event
                 decode = _is_notable(event) or self._conceals
-                self._unsent += self._rewrite(event) if decode else event
+                if event := self._rewrite(event) if decode else event:
+                    self._unsent += event
+                    self._transcribe(event)
         # Engines send the opening events before they read the prompt. A retry must start afresh.
         self.has_output = bool(self.events or self.closed)
         if not self.has_output:
             return b""
         unsent, self._unsent = self._unsent, bytearray()
         return bytes(unsent)
+
+    def _transcribe(self, event: bytes) -> None:
+        (mark, pattern), transcript = self._codec.text_delta, self.transcript
+        if not transcript.open:
+            return
+        if mark in event and (found := pattern.search(event)):
+            transcript.escaped += found[1] + BETWEEN
+            transcript.latest = event
+        elif (data := event_data(event)) and b"event: ping" not in event:
+            with contextlib.suppress(ApiError):
+                if self._codec.opens_text(payload := parse_body(data)):
+                    transcript.opening.append(payload)
+                    return
+            transcript.open = False
 
     def _rewrite(self, event: bytes) -> bytes:
         try:

@@ -13,6 +13,8 @@ from router.protocol.errors import workers_error
 from router.protocol.request import ABSENT, Fields, wants_usage, with_fields
 from router.protocol.sse import DONE, encode_event, event_data, split_events
 from router.protocol.usage import BYTES_PER_TOKEN, whole_number
+from router.tokenizer.dialect import Habits
+from router.tokenizer.messages import BILLING_HEADER
 
 # Quotes inside JSON strings are escaped, so generated text cannot imitate these. If it could,
 # it would only be decoded needlessly. Apart, they run several times faster than as one pattern.
@@ -45,6 +47,8 @@ _decode_completion = msgspec.json.Decoder(_Completion).decode
 
 
 class ChatCodec(Codec):
+    """`/v1/chat/completions`."""
+
     universal = True
     salted_by = None
     one_token = {"max_tokens": 1} | dict.fromkeys(
@@ -52,21 +56,21 @@ class ChatCodec(Codec):
     )
 
     def read(self, fields: Fields) -> Asked:
-        asked = super().read(fields)
+        asked, changes = super().read(fields), _without_billing_line(fields)
         if not asked.streamed:
-            return asked
+            return replace(asked, changes=changes) if changes else asked
         # Workers report usage in a stream only when asked, so the gateway always asks.
-        wanted, options, changes = wants_usage(fields), fields.get("stream_options") or {}, {}
+        wanted, options = wants_usage(fields), fields.get("stream_options") or {}
         if not wanted and isinstance(options, dict):
             changes["stream_options"] = options | {"include_usage": True}
         choices = whole_number(fields.get("n")) or 1
         return replace(asked, changes=changes, wants_usage=wanted, choices=choices)
 
-    def prompt_fields(self, fields: Fields) -> Fields:
+    def prompt_fields(self, fields: Fields, habits: Habits) -> Fields:
         return fields
 
     def editor(self, asked: Asked, edits: Edits) -> AnswerEditor:
-        kind = ChatEditor if edits.conceal_beyond is None and not edits.resumption else _Rewriter
+        kind = ChatEditor if edits.conceal_beyond is None and not edits.resumption else Rewriter
         return kind(edits, asked.wants_usage, asked.choices)
 
 
@@ -81,6 +85,19 @@ class CompletionsCodec(ChatCodec):
                 choices = asked.choices * (1 + len(others))
                 return replace(asked, choices=choices, further_tokens=further)
         return asked
+
+
+def _without_billing_line(fields: Fields) -> Fields:
+    """Proxies that make chats of Claude Code's requests keep it."""
+    match fields.get("messages"):
+        case [{"role": "system", "content": str(text)} as first, *rest]:
+            if text.startswith(BILLING_HEADER):
+                return {"messages": [first | {"content": text.partition("\n")[2]}, *rest]}
+        case [{"role": "system", "content": [{"text": str(text)} as part, *parts]} as first, *rest]:
+            if text.startswith(BILLING_HEADER):
+                kept = [part | {"text": text.partition("\n")[2]}] if "\n" in text else []
+                return {"messages": [first | {"content": kept + parts}, *rest]}
+    return {}
 
 
 def _guess_tokens(prompt: object) -> int:
@@ -201,7 +218,7 @@ class ChatEditor(AnswerEditor):
         return earlier + event
 
 
-class _Rewriter(ChatEditor):
+class Rewriter(ChatEditor):
     """Decodes every event: to conceal other tenants' hits, or to continue another's stream."""
 
     def __init__(self, edits: Edits, wants_usage: bool, choices: int) -> None:
@@ -218,6 +235,8 @@ class _Rewriter(ChatEditor):
         return self._rewritten_events(super()._edited(events))
 
     def _rewritten_events(self, events: bytes) -> bytes:
+        if not self._splicer and self._edits.conceal_beyond is None:
+            return events
         payloads = filter(None, map(event_data, split_events(events)))
         return b"".join(b"data: %b\n\n" % self._rewritten(data) for data in payloads)
 

@@ -1,7 +1,7 @@
 """What sets one API apart from another on the one request path."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
@@ -10,6 +10,7 @@ from router.protocol.errors import ApiError
 from router.protocol.request import Fields
 from router.protocol.sse import encode_event
 from router.protocol.usage import whole_number
+from router.tokenizer.dialect import Habits
 
 CACHE_SKIPPING_FIELDS = ("prompt_logprobs", "echo", "truncate_prompt_tokens")
 
@@ -31,6 +32,13 @@ class Asked(msgspec.Struct, frozen=True):
     """The id of a stored response that its prompt goes on from."""
 
 
+class Translation(NamedTuple):
+    """A request in another API, with the codec that answers it in its own."""
+
+    codec: "Codec"
+    fields: Fields
+
+
 class Codec(ABC):
     """Reads one API's requests, edits its answers, and writes errors as its clients expect."""
 
@@ -38,6 +46,11 @@ class Codec(ABC):
     """Whether the prompt goes through the chat template."""
     universal: ClassVar[bool] = False
     """Whether every worker serves it. If not, a 404 may mean that this one does not."""
+    translatable: ClassVar[bool] = False
+    """Whether `translate` can put it to a worker that does not."""
+    worker_path: ClassVar[str | None] = None
+    """Where it goes, if that is not where the client sent it."""
+    default_headers: ClassVar[dict[str, str]] = {}
     salted_by: ClassVar[tuple[str, ...] | None] = ("vllm",)
     """The engines known to honour `cache_salt` here. None for all that have salts."""
     stores_responses: ClassVar[bool] = False
@@ -60,12 +73,16 @@ class Codec(ABC):
         )
 
     @abstractmethod
-    def prompt_fields(self, fields: Fields) -> Fields | None:
+    def prompt_fields(self, fields: Fields, habits: Habits) -> Fields | None:
         """The request as the prompt reader takes it, or None if it has no prefix to route by."""
 
     @abstractmethod
     def editor(self, asked: Asked, edits: Edits) -> AnswerEditor:
         """For one attempt's answer."""
+
+    def translate(self, fields: Fields, habits: Habits) -> Translation:
+        """Raises for a part of the request that has no other form."""
+        raise NotImplementedError
 
     def is_salted_by(self, engine: str) -> bool:
         """Whether an engine that has salts honours them here."""
@@ -74,8 +91,8 @@ class Codec(ABC):
     def error_body(self, error: ApiError) -> bytes:
         return error.body()
 
-    def error_event(self, error: ApiError) -> bytes:
-        """The event that ends a stream, and makes the API's clients raise."""
+    def error_event(self, error: ApiError, latest: bytes) -> bytes:
+        """The event that ends a stream after its `latest`, and makes the API's clients raise."""
         return encode_event(error.payload())
 
     def worker_error(self, status: int, body: bytes) -> bytes:

@@ -34,6 +34,9 @@ class Resumption(NamedTuple):
     """The text of each. Most are one token."""
     identity: Fields
     """Their `id` and `created`."""
+    opening: list[Fields]
+    latest: bytes
+    """Of a Messages or Responses stream: the events before its text, and the last ones sent."""
     tokens: int = 0
     counted: bool = True
     """False if no tokenizer was at hand, so that `tokens` is a count of chunks."""
@@ -62,12 +65,15 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 class Transcript:
     """The text of one attempt's stream."""
 
-    __slots__ = ("escaped", "identity", "open")
+    __slots__ = ("escaped", "identity", "latest", "open", "opening")
 
     def __init__(self) -> None:
         self.escaped = bytearray()
         """Each chunk's text as in JSON, then `BETWEEN`. So most are added without being decoded."""
         self.identity: Fields = {}
+        self.opening: list[Fields] = []
+        self.latest = b""
+        """These three are as in a `Resumption`."""
         self.open = True
         """False once the stream has finished, or has held anything but one choice's text."""
 

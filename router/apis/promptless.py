@@ -6,6 +6,7 @@ from router.apis.codec import Asked, Codec
 from router.apis.editor import AnswerEditor, Edits
 from router.protocol.errors import ApiError, workers_error
 from router.protocol.request import Fields, with_fields
+from router.tokenizer.dialect import Habits
 
 
 class PoolingCodec(Codec):
@@ -13,7 +14,7 @@ class PoolingCodec(Codec):
 
     generates = False
 
-    def prompt_fields(self, fields: Fields) -> None:
+    def prompt_fields(self, fields: Fields, habits: Habits) -> None:
         return None
 
     def editor(self, asked: Asked, edits: Edits) -> AnswerEditor:

@@ -10,7 +10,15 @@ import aiohttp
 from router.apis.continuation import Resumption
 from router.apis.editor import AnswerEditor, Edits
 from router.dispatch.client import Reply
-from router.dispatch.failures import Dropped, Erred, Unfit, Unreachable, WorkerFailed, WorkersError
+from router.dispatch.failures import (
+    Dropped,
+    Erred,
+    NeedsTranslation,
+    Unfit,
+    Unreachable,
+    WorkerFailed,
+    WorkersError,
+)
 from router.dispatch.fitness import cache_not_isolated, honours_salt, targets_of
 from router.dispatch.outcome import AttemptResult
 from router.dispatch.request import Request
@@ -69,6 +77,8 @@ class Attempt:
         if changes:
             body = await in_thread_if(len(body) > LARGE_BODY, with_fields, body, changes)
         headers = {
+            **request.codec.default_headers,
+            **request.call.headers,
             "Content-Type": "application/json",
             "X-Request-Id": request.call.id,
             **request.call.trace_headers,
@@ -76,7 +86,7 @@ class Attempt:
         }
         try:
             self._response = response = await session.post(
-                self.worker.url(request.call.path),
+                self.worker.url(request.path),
                 data=body,
                 headers=headers,
                 allow_redirects=False,
@@ -166,9 +176,10 @@ class Attempt:
         ]
         if status != 200:
             if not request.codec.universal and _lacks_route(request, status, body):
-                self.worker.lacks_route(request.call.path)
+                self.worker.lacks_route(request.path)
                 message = f"The workers of this model do not serve {request.call.path}."
-                raise Unfit(ApiError(404, message, code="api_not_supported"))
+                kind = NeedsTranslation if request.codec.translatable else Unfit
+                raise kind(ApiError(404, message, code="api_not_supported"))
             return self._refused(Reply(status, request.codec.worker_error(status, body), headers))
         try:
             body = self.editor.whole(body)

@@ -4,7 +4,15 @@ import time
 
 from msgspec.structs import replace
 
-from router.dispatch.failures import BUSY, Dropped, Erred, Unfit, Unreachable, WorkerFailed
+from router.dispatch.failures import (
+    BUSY,
+    Dropped,
+    Erred,
+    NeedsTranslation,
+    Unfit,
+    Unreachable,
+    WorkerFailed,
+)
 from router.dispatch.request import Request
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
@@ -36,6 +44,8 @@ class Blame:
         return self._failures + 1 < self._attempts and request.pool.has_untried(job)
 
     def failed(self, worker: Worker, failure: WorkerFailed) -> None:
+        if isinstance(failure, NeedsTranslation):
+            return
         self._failures += 1
         if isinstance(failure, Dropped) and self._failures == 1:
             # The same worker, with its cache, may have one more try on another connection.
@@ -59,7 +69,7 @@ class Blame:
         """Called at a worker's first output, which shows that the request itself is sound."""
         for suspect, failure in self._suspects:
             if failure.error.status == 501 and not request.codec.universal:
-                suspect.lacks_route(request.call.path)
+                suspect.lacks_route(request.path)
             elif suspect is not worker:
                 self._fleet.report(suspect, str(failure))
         self._suspects.clear()

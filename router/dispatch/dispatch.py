@@ -12,7 +12,8 @@ from router.apis import CODECS
 from router.dispatch.attempt import Attempt
 from router.dispatch.blame import Blame
 from router.dispatch.client import Client
-from router.dispatch.failures import WorkerFailed, WorkersError
+from router.dispatch.failures import Unfit, WorkerFailed, WorkersError
+from router.dispatch.fitness import targets_of
 from router.dispatch.intake import Intake
 from router.dispatch.outcome import AttemptResult, Outcome
 from router.dispatch.relay import Relay
@@ -20,6 +21,7 @@ from router.dispatch.request import Call, Request
 from router.dispatch.resume import continuation, sent_so_far
 from router.dispatch.watchdog import Watchdog
 from router.fleet.fleet import Fleet
+from router.fleet.worker import Worker
 from router.protocol.errors import ApiError, ClientLeft
 from router.scheduling.job import Job
 from router.scheduling.plan import Plan, PlanStep
@@ -80,16 +82,18 @@ class Dispatch:
         while job:
             plan = await self._acquire(request.pool, job)
             try:
+                worker = self._with.fleet.workers[plan[-1].reservation.target.worker]
+                form = await self._in_its_api(request, worker)
                 for step in plan:
-                    attempt = self._begin(request, step, client)
+                    attempt = self._begin(form, step, client)
                     await self._relay(Relay(attempt, blame), None if step.prefill_only else client)
                 return
             except WorkerFailed as failure:
-                blame.failed(attempt.worker, failure)
+                blame.failed(worker, failure)
                 error = failure.error
             finally:
                 self._release(request.pool, plan)
-            if not (again := await self._resume(first, attempt) if attempt.streaming else request):
+            if not (again := await self._what_remains(first, request)):
                 break
             request, job = again, blame.next_job(again)
         raise error
@@ -158,6 +162,15 @@ class Dispatch:
             raise verdict
         return verdict
 
+    async def _in_its_api(self, request: Request, worker: Worker) -> Request:
+        if not request.codec.translatable or worker.serves(request.path):
+            return request
+        try:
+            return await self._with.intake.translated(request)
+        except ApiError as error:
+            lacking = (each for each in request.served.workers if not each.serves(request.path))
+            raise Unfit(error, targets_of(lacking)) from None
+
     def _begin(self, request: Request, step: PlanStep, client: Client) -> Attempt:
         reservation, earlier = step.reservation, self._attempt
         if earlier is None or earlier.reservation is not reservation:
@@ -174,7 +187,11 @@ class Dispatch:
         finally:
             self._with.watchdog.forget(relay)
 
-    async def _resume(self, first: Request, broken: Attempt) -> Request | None:
+    async def _what_remains(self, first: Request, failed: Request) -> Request | None:
+        """After a failure: the same request, or a continuation if it had begun to stream."""
+        broken = self._attempt
+        if not (broken and broken.streaming):
+            return failed
         assert self._tenant is not None
         self._first_token = self._first_token or broken.reservation.first_token
         sent = sent_so_far(broken.editor, broken.request.resumption)

@@ -58,3 +58,7 @@ class Unfit(WorkerFailed):
     def __init__(self, error: ApiError, alike: frozenset[Target] = frozenset()) -> None:
         super().__init__(error.message, error)
         self.alike = alike
+
+
+class NeedsTranslation(Unfit):
+    """The worker lacks the request's API, but can take it as a chat."""

@@ -24,12 +24,17 @@ def unfit_targets(
 
     If none has its API or its length, the likeliest remain, so that a worker names the cause.
     """
-    if codec.universal and not needs_salt and tokens <= served.least_context:
+    if (
+        (codec.universal or codec.translatable)
+        and not needs_salt
+        and tokens <= served.least_context
+    ):
         return frozenset()
     fit = [worker for worker in served.workers if not needs_salt or honours_salt(worker, codec)]
     if served.workers and not fit:
         raise cache_not_isolated()
-    fit = [worker for worker in fit if worker.serves(path)] or fit
+    if not (codec.universal or codec.translatable):
+        fit = [worker for worker in fit if worker.serves(path)] or fit
     if fit and tokens > served.least_context:
         enough = min(tokens, max(worker.context_tokens(served.name) for worker in fit))
         fit = [worker for worker in fit if worker.context_tokens(served.name) >= enough]

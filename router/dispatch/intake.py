@@ -6,6 +6,9 @@ import secrets
 import time
 from typing import NamedTuple
 
+import msgspec
+from msgspec.structs import replace
+
 from router.apis import CODECS
 from router.apis.codec import Asked, Codec
 from router.apis.steering import without_steering
@@ -60,9 +63,16 @@ class Intake:
             raise ApiError(400, "`model` must be a string.", param="model")
         return self._fleet.catalog.find(name)
 
-    async def read(self, call: Call, tenant: Tenant, body: Body, served: ServedModel) -> Request:
-        """Nothing is sent or charged."""
-        codec, fields, batch = CODECS[call.path], body.fields, call.batch
+    async def read(
+        self,
+        call: Call,
+        tenant: Tenant,
+        body: Body,
+        served: ServedModel,
+        codec: Codec | None = None,
+    ) -> Request:
+        """Nothing is sent or charged. `codec` is given for a body that has been translated."""
+        codec, fields, batch = codec or CODECS[call.path], body.fields, call.batch
         asked = await in_thread_if(body.heavy, codec.read, fields)
         salt, changes = self._isolation(tenant, codec, fields)
         changes |= without_steering(fields) | asked.changes
@@ -98,16 +108,25 @@ class Intake:
         )
         return Request(call, codec, asked, body.raw, changes, salt, needs_salt, ids, served, job)
 
+    async def translated(self, request: Request) -> Request:
+        """The same request, for a worker that lacks its API. Raises for what has no other form."""
+        _, fields, heavy = await self.parse(request.call, request.body)
+        habits = self._fleet.readers.get(request.served.model).habits
+        codec, chat = await in_thread_if(heavy, request.codec.translate, fields, habits)
+        asked, body = codec.read(chat), await in_thread_if(heavy, msgspec.json.encode, chat)
+        return replace(request, codec=codec, asked=asked, body=body, changes=asked.changes)
+
     async def _prompt(
         self, codec: Codec, asked: Asked, body: Body, served: ServedModel, salt: str | None
     ) -> Prompt:
         raw, fields, heavy = body
-        if (readable := await in_thread_if(heavy, codec.prompt_fields, fields)) is None:
+        reader = self._fleet.readers.get(served.model)
+        readable = await in_thread_if(heavy, codec.prompt_fields, fields, reader.habits)
+        if readable is None:
             size = await in_thread_if(heavy, text_bytes, raw) if codec.computes else 0
             return Prompt(size // BYTES_PER_TOKEN, b"", exact=False)
         weights = served.model.cache_name if served.model else fields.get("model") or ""
         namespace = (weights, salt or str(fields.get("cache_salt") or ""), *_other_keys(fields))
-        reader = self._fleet.readers.get(served.model)
         most = _worth_reading(served)
         prompt = await reader.read(readable, codec.templated, namespace, most, heavy)
         # What follows a stored response is no prefix, but its size is still the work to be done.

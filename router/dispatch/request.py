@@ -40,6 +40,8 @@ class Call(msgspec.Struct, frozen=True):
     priority: bytes = b"0"
     """As the client wrote it."""
     batch: BatchHints | None = None
+    headers: dict[str, str] = {}
+    """The client's that go on to the worker."""
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -59,6 +61,11 @@ class Request(msgspec.Struct, frozen=True):
     served: ServedModel
     job: Job
     resumption: Resumption | None = None
+
+    @property
+    def path(self) -> str:
+        """At the worker."""
+        return self.codec.worker_path or self.call.path
 
     @property
     def pool(self) -> Pool:

@@ -21,8 +21,9 @@ def sent_so_far(editor: AnswerEditor, earlier: Resumption | None) -> Resumption 
     if not (transcript := editor.transcript) or not transcript.open:
         return None
     try:
-        before = earlier or Resumption([], transcript.identity)
-        return Resumption(before.chunks + transcript.chunks, before.identity)
+        before = earlier or Resumption([], transcript.identity, transcript.opening, b"")
+        chunks, latest = before.chunks + transcript.chunks, transcript.latest or before.latest
+        return Resumption(chunks, before.identity, before.opening, latest)
     except ValueError:
         return None
 
@@ -31,15 +32,17 @@ async def continuation(
     intake: Intake, fleet: Fleet, tenant: Tenant, first: Request, sent: Resumption
 ) -> Request | None:
     """`first` is the request as the client sent it. None if going on could not be right."""
-    body, chat = await intake.parse(first.call, first.body), first.codec.templated
-    fields, text = body.fields, "".join(sent.chunks)
-    if not can_continue(fields, chat):
-        return None
-    kept = text.rstrip() if chat else text
-    changes = prompt_with(fields, chat, kept)
     try:
-        longer = Body(body.raw, fields | changes, body.heavy)
-        request = await intake.read(first.call, tenant, longer, intake.find_model(body))
+        if first.codec.translatable:  # Only a chat can be continued.
+            first = await intake.translated(first)
+        body, chat = await intake.parse(first.call, first.body), first.codec.templated
+        fields, text = body.fields, "".join(sent.chunks)
+        if not can_continue(fields, chat):
+            return None
+        kept = text.rstrip() if chat else text
+        changes = prompt_with(fields, chat, kept)
+        longer, served = Body(body.raw, fields | changes, body.heavy), intake.find_model(body)
+        request = await intake.read(first.call, tenant, longer, served, first.codec)
     except ApiError:
         return None
     reader = fleet.readers.get(request.served.model)

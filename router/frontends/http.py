@@ -25,11 +25,12 @@ KEEP_ALIVE_CHECK = 7.0
 """A stream that is silent from one check to the next gets a keep-alive: within 15 s, at worst."""
 
 _is_plain_id = re.compile(rb"[\w.:-]{1,128}").fullmatch
+_is_printable = re.compile(rb"[ -~]*").fullmatch
 
 
 async def serve_http(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
     """Answer a POST to one of the paths in `CODECS`."""
-    call = gateway.accounts.open(_call(scope))
+    call = gateway.accounts.open(_call(scope, gateway.settings.passed_headers))
     client, dispatch = _HttpClient(call, send), Dispatch(gateway.dispatcher, call)
     refusal = None
     try:
@@ -48,8 +49,8 @@ async def serve_http(gateway: Gateway, scope: Scope, receive: Receive, send: Sen
         await client.fail(refusal)
 
 
-def _call(scope: Scope) -> Call:
-    request_id, trace_headers, priority = "", {}, b"0"
+def _call(scope: Scope, passed: frozenset[bytes]) -> Call:
+    request_id, trace_headers, priority, headers = "", {}, b"0", {}
     for name, value in scope["headers"]:
         if name == b"x-request-id" and _is_plain_id(value):
             request_id = value.decode()
@@ -57,8 +58,12 @@ def _call(scope: Scope) -> Call:
             trace_headers["traceparent"] = value.decode()
         elif name == b"x-prefixgate-priority":
             priority = value
+        elif name in passed and _is_printable(value):
+            headers[name.decode()] = value.decode()
     request_id = request_id or secrets.token_hex(12)
-    return Call(scope["path"], request_id, time.monotonic(), trace_headers, priority)
+    return Call(
+        scope["path"], request_id, time.monotonic(), trace_headers, priority, headers=headers
+    )
 
 
 async def _receive(gateway: Gateway, scope: Scope, receive: Receive) -> bytes:
@@ -78,7 +83,7 @@ class _HttpClient:
         self._call, self._send = call, send
         self._route: list[Header] = []
         self._streaming = False
-        self._wrote = True
+        self._wrote, self._latest = True, b""
         self._timer: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     def expect_stream(self) -> None:
@@ -111,7 +116,7 @@ class _HttpClient:
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     def write(self, events: bytes, last: bool) -> Awaitable[None]:
-        self._wrote = True
+        self._wrote, self._latest = True, events
         if last:
             self.stop_keep_alives()
         return self._send({"type": "http.response.body", "body": events, "more_body": not last})
@@ -119,7 +124,7 @@ class _HttpClient:
     async def fail(self, error: ApiError) -> None:
         codec = CODECS[self._call.path]
         if self._streaming:
-            await self.write(codec.error_event(error), last=True)
+            await self.write(codec.error_event(error, self._latest), last=True)
             return
         reply = error_reply(error, codec)
         if error.status == 408:
@@ -136,7 +141,8 @@ class _HttpClient:
     async def _keep_alive(self) -> None:
         """Proxies hang up on silence. It commits to a 200, so errors are events from here on."""
         await self.begin_stream()
-        await self.write(KEEP_ALIVE, last=False)
+        await self._send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})
+        self._wrote = True
         self.expect_stream()
 
     def _with_ours(self, headers: list[Header]) -> list[Header]:

@@ -2,11 +2,19 @@
 
 import os
 from collections import Counter
+from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 from router.policies import find_policy
 from router.protocol.keys import is_loopback
@@ -15,6 +23,21 @@ from router.sections import BaseUrl, Section, split_url
 from router.settings.workers import Discovery, HealthSettings, WorkerSettings
 
 Key = Annotated[SecretStr, Field(min_length=8)]
+API_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
+OWN_HEADERS = (
+    *("authorization", "x-api-key", "x-request-id", "traceparent", "x-data-parallel-rank", "host"),
+    *("content-type", "content-length", "content-encoding", "transfer-encoding", "connection"),
+    *("accept-encoding", "expect", "upgrade", "x-prefixgate-priority"),
+)
+
+
+def _passable(name: str) -> str:
+    if name.lower() in OWN_HEADERS:
+        raise ValueError(f"{name} is the gateway's own to read or set")
+    return name.lower()
+
+
+HeaderName = Annotated[str, Field(pattern=r"^[\w-]+$"), AfterValidator(_passable)]
 
 
 class TenantSettings(Section):
@@ -151,6 +174,7 @@ class Settings(Section):
     admin_key: Key | None = None
     allow_public_without_keys: bool = False
     allow_shared_caches: bool = False
+    pass_headers: list[HeaderName] = []
     pins: list[PinSettings] = []
     tokenizer: str | None = None
     policy: str = "prefix"
@@ -169,6 +193,10 @@ class Settings(Section):
     def all_tenants(self) -> list[TenantSettings]:
         lone = [TenantSettings(name="default", keys=[self.api_key])] if self.api_key else []
         return lone + self.tenants
+
+    @cached_property
+    def passed_headers(self) -> frozenset[bytes]:
+        return frozenset(name.encode() for name in (*API_HEADERS, *self.pass_headers))
 
     @property
     def secret_bytes(self) -> bytes:

@@ -11,6 +11,18 @@ class Dialect(NamedTuple):
     rewrites_tools: bool
     """Whether tool definitions are put in a fixed form before the template sees them."""
     ignored_fields: frozenset[str]
+    system_separator: str = ""
+    """Joins the system blocks of a Messages request."""
+
+
+class Habits(NamedTuple):
+    """What an engine and a template make of Messages, where a chat has several forms for it."""
+
+    system_separator: str = ""
+    takes_late_system: bool = True
+    """Whether a system message may stand in mid-chat. If not, it joins the first."""
+    least_effort: str = "none"
+    """The `reasoning_effort` for thinking that is disabled."""
 
 
 VLLM = Dialect("\n", rewrites_tools=True, ignored_fields=frozenset({"input_ids"}))
@@ -18,4 +30,5 @@ SGLANG = Dialect(
     " ",
     rewrites_tools=False,
     ignored_fields=frozenset({"add_generation_prompt", "chat_template", "documents"}),
+    system_separator="\n",
 )

@@ -17,7 +17,8 @@ _TEXT_KEYS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
-_BILLING_HEADER = "x-anthropic-billing-header"
+BILLING_HEADER = "x-anthropic-billing-header"
+"""Starts a line of Claude Code's system prompt that differs in every request."""
 
 
 class Conversation(NamedTuple):
@@ -101,9 +102,9 @@ def _media_name(kind: str, part: dict[str, Any]) -> str:
 def _without_billing_header(texts: list[str]) -> list[str]:
     # The header changes with every request, so vLLM drops it to keep the prefix cacheable.
     return [
-        text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
+        text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text
         for text in texts
-        if not text.startswith(_BILLING_HEADER) or "\n" in text
+        if not text.startswith(BILLING_HEADER) or "\n" in text
     ]
 
 
@@ -116,7 +117,7 @@ def _assistant_fields(raw: Message, where: str) -> Message:
     if reasoning is None:
         reasoning = raw.get("reasoning_content")
     if reasoning is not None:
-        fields |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
+        fields |= dict.fromkeys(("reasoning", "reasoning_content"), reasoning)
     return fields
 
 
@@ -143,14 +144,17 @@ def read_tools(raw: Any, dialect: Dialect) -> list[dict[str, Any]] | None:
     if not raw:
         return None
     tools = _with_functions(raw, "tools")
-    return [_fixed_form(tool["function"]) for tool in tools] if dialect.rewrites_tools else tools
+    return list(map(_fixed_form, tools)) if dialect.rewrites_tools else tools
 
 
-def _fixed_form(function: dict[str, Any]) -> dict[str, Any]:
+def _fixed_form(tool: dict[str, Any]) -> dict[str, Any]:
+    function, deferred = tool["function"], tool.get("defer_loading")
+    outer = {} if deferred is None else {"defer_loading": deferred}
     fixed = {key: function.get(key) for key in ("name", "description", "parameters")}
-    if function.get("strict") is not None:
-        fixed["strict"] = function["strict"]
-    return {"type": "function", "function": fixed}
+    fixed |= {
+        key: function[key] for key in ("strict", "defer_loading") if function.get(key) is not None
+    }
+    return {"type": "function", "function": fixed | outer | fixed, **outer}
 
 
 def merge_developer_role(messages: list[Message], as_parts: bool) -> list[Message]:

@@ -11,7 +11,7 @@ from router.protocol.request import Fields
 from router.tokenizer.blocks import TOKEN_BYTES, BlockHasher, cut_blocks, pack_tokens
 from router.tokenizer.canonical import canonical_chat, canonical_value
 from router.tokenizer.checkpoints import CheckpointCache, Encoding, EncodingLimits
-from router.tokenizer.dialect import VLLM, Dialect
+from router.tokenizer.dialect import VLLM, Dialect, Habits
 from router.tokenizer.encoders import Encoder, RawEncoder
 from router.tokenizer.model import ModelTokenizer, adds_special_tokens, utf8
 from router.tokenizer.prompt import Prompt
@@ -44,6 +44,8 @@ class PromptReader:
         self.cache = CheckpointCache(cache_bytes)
         self._hasher = hasher
         self._dialect = dialect
+        traits = tokenizer.templates.traits() if tokenizer and tokenizer.templates else ()
+        self.habits = Habits(dialect.system_separator, *traits)
         self._turns = asyncio.Lock()
 
     async def read(

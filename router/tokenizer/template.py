@@ -10,7 +10,7 @@ from jinja2.runtime import LoopContext
 
 from router.protocol.errors import ApiError
 from router.protocol.request import Fields
-from router.tokenizer.dialect import Dialect
+from router.tokenizer.dialect import VLLM, Dialect
 from router.tokenizer.messages import (
     Message,
     invalid,
@@ -21,6 +21,7 @@ from router.tokenizer.messages import (
 
 # transformers' own marker, so that a template treats the open message exactly as it does there.
 _CONTINUE_HERE = "CONTINUE_FINAL_MESSAGE_TAG "
+_EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
 
@@ -41,6 +42,19 @@ class ChatTemplates:
 
     def __bool__(self) -> bool:
         return self._default is not None
+
+    def traits(self) -> tuple[bool, str]:
+        """The last two `Habits`, found by trying, as vLLM finds them."""
+        late_system = self._tried(["system", "user", "system", "user"], None) is not None
+        none, *others = (self._tried(["user"], effort) for effort in _EFFORTS)
+        return late_system, "low" if none is None or none in others else "none"
+
+    def _tried(self, roles: list[str], effort: str | None) -> str | None:
+        messages = [{"role": role, "content": "a"} for role in roles]
+        try:
+            return self.render({"messages": messages, "reasoning_effort": effort}, VLLM).text
+        except ApiError:
+            return None
 
     def render(self, fields: Fields, dialect: Dialect) -> Rendered:
         variables = self._special_tokens | _variables(fields, dialect)

@@ -85,12 +85,13 @@ async def test_a_real_model_is_held_to_schemas_and_forced_calls():
             assert refusal.value.param == "response_format"
 
 
-async def test_an_emulated_worker_refuses_grammars_by_name():
+async def test_an_emulated_worker_follows_grammars():
     async with client(emulated()) as create:
-        for name, value in [("response_format", shaped(CITY)), ("tool_choice", "required")]:
-            with pytest.raises(openai.BadRequestError, match="emulated") as refusal:
-                await create(**CHAT, tools=TOOLS, **{name: value})
-            assert refusal.value.param == name
+        reply = await create(**CHAT, response_format=shaped(CITY))
+        assert json.loads(reply.choices[0].message.content)["city"] in ("Oslo", "Rome")
+        forced = {"type": "function", "function": {"name": "weather"}}
+        _, [(name, arguments)], _ = await outcome(create, True, tool_choice=forced)
+        assert (name, list(arguments)) == ("weather", ["city"])
 
 
 class Scripted:

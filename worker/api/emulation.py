@@ -26,8 +26,10 @@ def emulated_apps(
     options, profile = apply_profile(options, profile)
     words = single_token_words(tokenizer.hf)
     reader = RequestReader(options, tokenizer, MediaStandIns(list(words), profile.video_tokens))
+    hf, size = tokenizer.hf, options.block_size
+    closers = [hf.eos_token_id, *hf.convert_tokens_to_ids(list('"}],0'))]
     runners = (
-        runner(profile, list(words.values()), len(tokenizer.hf), time.monotonic, options.block_size)
+        runner(profile, list(words.values()), len(hf), time.monotonic, size, closers)
         for _ in range(count)
     )
     return [build_app(options, each, reader) for each in runners]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from worker.api.parameters import ChatParameters, Parameters, invalid, unsupported
+from worker.api.parameters import ChatParameters, Parameters, invalid
 from worker.engine.guide import Guide
 
 if TYPE_CHECKING:
@@ -35,8 +35,6 @@ class Grammars:
         """None where the answer is free."""
         if not (field := parameters.guided_by):
             return None
-        if not self._spec.obeys_grammars:
-            raise unsupported(field, f"the given `{field}`, as it is emulated")
         for name in ("min_tokens", "ignore_eos"):
             if getattr(parameters, name):
                 raise invalid(name, f"`{field}` already decides where the answer ends")
@@ -45,7 +43,7 @@ class Grammars:
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
-        from llguidance.hf import from_tokenizer  # The base install has no llguidance.
+        from llguidance.hf import from_tokenizer  # It imports transformers.
 
         spec = self._spec
         size = max(spec.vocabulary, len(self._hf))

@@ -18,8 +18,6 @@ class ModelSpec:
     """Where a chat without `max_tokens` is cut, for a runner that never ends one itself."""
     bundle_seconds: float = 0.0
     """How long tokens between the first and the last may be held, to be sent together."""
-    obeys_grammars: bool = True
-    """Whether its tokens come from a sampler that a `Guide` can hold to a grammar."""
     window: int | None = None
     """The model's own sliding window, if every layer has it."""
 

@@ -6,6 +6,8 @@ from router.fleet.engines.base import Adapter, EventSource
 from router.protocol.info import WorkerInfo
 from router.scheduling.target import Gauges
 
+AGENT_PATHS = ("/v1/messages", "/v1/messages/count_tokens", "/v1/responses")
+
 
 class PrefixgateAdapter(Adapter):
     """Reads all that our own worker tells from its `/info`."""
@@ -13,6 +15,9 @@ class PrefixgateAdapter(Adapter):
     name = "prefixgate"
     salts = True
     continues_chats = True
+
+    async def describe(self) -> None:
+        self.capabilities.missing_paths |= {*AGENT_PATHS}
 
     async def check(self) -> None:
         info = msgspec.json.decode(await self.link.get("/info") or b"", type=WorkerInfo)

@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 
 from router.apis import CODECS
+from router.tokenizer.dialect import Habits
 from tests.mocks import MockWorker, gateway, open_stream
 
 TEXT = "A long shared context. " * 200
@@ -136,15 +137,14 @@ async def test_a_broken_stream_makes_each_client_raise():
 
 
 async def test_a_worker_that_lacks_an_api_is_skipped_and_then_named_as_the_cause():
-    async with MockWorker(no_route) as plain, agent_worker() as able:
+    async with MockWorker(no_route) as plain, MockWorker() as able:
         async with gateway(plain, able, policy="round-robin", limits={"attempts": 1}) as front:
             for _ in range(4):
-                await messages(front).create(**ASK)
+                assert (await front.http.post("/v1/rerank", json={})).status_code == 200
             assert (len(plain.bodies), len(able.bodies)) == (1, 4)
         async with gateway(plain) as front:
-            with pytest.raises(anthropic.NotFoundError, match="not serve /v1/messages") as caught:
-                await messages(front).create(**ASK)
-            assert caught.value.body["error"]["type"] == "not_found_error"
+            with pytest.raises(openai.NotFoundError, match="not serve /v1/embeddings"):
+                await front.openai.embeddings.create(model="mock", input="a")
 
 
 async def test_embeddings_leave_no_prefix_behind():
@@ -163,8 +163,8 @@ def test_a_tool_call_reads_the_same_in_both_apis():
     use = {"type": "tool_use", "id": "c", "name": "f", "input": {"x": 1}}
     result = {"type": "tool_result", "tool_use_id": "c", "content": "2"}
     turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
-    chat = CODECS["/v1/messages"].prompt_fields({"system": "S", "messages": turns})
+    chat = CODECS["/v1/messages"].prompt_fields({"system": "S", "messages": turns}, Habits())
     assert [message["role"] for message in chat["messages"]] == ["system", "assistant", "tool"]
     assert chat == CODECS["/v1/responses"].prompt_fields(
-        {"instructions": "S", "input": [call, output]}
+        {"instructions": "S", "input": [call, output]}, Habits()
     )

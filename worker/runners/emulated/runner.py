@@ -1,7 +1,7 @@
 """A runner that computes nothing, and takes as long as a profile says."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from random import Random
 
 from worker.engine.runner import ModelSpec
@@ -24,14 +24,16 @@ class EmulatedRunner:
         vocabulary: int,
         clock: Callable[[], float],
         block_size: int = 16,
+        closers: Sequence[int] = (),
     ) -> None:
+        """`closers` are the end token, and then those that bring a JSON answer nearer to it."""
+        self._closers = closers
         self.spec = ModelSpec(
             context_tokens=min(profile.context_tokens, profile.cache_tokens),
             cache_tokens=profile.cache_tokens,
             vocabulary=vocabulary,
-            end_tokens=frozenset(),
+            end_tokens=frozenset(closers[:1]),
             answer_tokens=ANSWER_TOKENS,
-            obeys_grammars=False,
             bundle_seconds=0.8 * BUNDLE_SECONDS,  # So that an early timer does not skip a bundle.
         )
         self._profile = profile
@@ -46,11 +48,16 @@ class EmulatedRunner:
     async def run(self, step: Step) -> list[list[Sample]]:
         shape, start = step.shape, max(self._free_at, step.oldest_arrival)
         load = shape.decodes, shape.context
-        steps = await self._repeat(start, load, shape.repeats) if shape.repeats > 1 else 1
+        guided = {place: draw.mask for place, draw in enumerate(step.draws) if draw.mask}
+        repeats = shape.repeats > 1 and not guided
+        steps = await self._repeat(start, load, shape.repeats) if repeats else 1
         self._free_at = start + self._profile.step_time(shape, self._block_size, steps)
         await asyncio.sleep(self._free_at - self._clock())
         ends = [work.end for work in step.batch if work.yields_token]
-        return [[self._script[(end + i) % SCRIPT_TOKENS] for end in ends] for i in range(steps)]
+        rounds = [[self._script[(end + i) % SCRIPT_TOKENS] for end in ends] for i in range(steps)]
+        for place, mask in guided.items():
+            rounds[0][place] = self._allowed(int.from_bytes(mask, "little"))
+        return rounds
 
     def interrupt(self, received_at: float) -> None:
         if self._arrival and not self._arrival.done():
@@ -58,6 +65,10 @@ class EmulatedRunner:
 
     def close(self) -> None:
         """There is nothing to give up."""
+
+    def _allowed(self, mask: int) -> Sample:
+        lowest = max((mask & -mask).bit_length() - 1, 0)
+        return Sample(next((token for token in self._closers if mask >> token & 1), lowest))
 
     async def _repeat(self, start: float, load: tuple[int, int], most: int) -> int:
         """Decode for a bundle's time, or until the step in which a request came. How many steps?"""
