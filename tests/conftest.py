@@ -3,8 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-# Triton reads this as it is imported, which torch may do in any test.
-os.environ["TRITON_INTERPRET"] = "1"
+# Triton reads this as it is imported, which torch may do in any test. Asking torch whether there
+# is a GPU would cost every test process its import.
+os.environ.setdefault("TRITON_INTERPRET", "0" if os.path.exists("/dev/nvidiactl") else "1")
 # Tests run several models in one process, and OpenMP threads that spin would starve each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 

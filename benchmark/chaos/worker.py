@@ -13,7 +13,7 @@ from router.protocol.errors import ApiError
 from router.protocol.sse import encode_event
 from router.tokenizer.model import ModelTokenizer
 from worker.api.emulation import emulated_apps
-from worker.engine.step import Sample, Step
+from worker.engine.step import Sample
 from worker.runners.emulated.runner import EmulatedRunner
 from worker.runners.emulated.timing import Profile
 from worker.settings import WorkerOptions
@@ -24,9 +24,9 @@ CHUNKS_BEFORE_A_CUT = 4
 class _Runner(EmulatedRunner):
     unlocked = asyncio.Event()
 
-    async def run(self, step: Step) -> list[list[Sample]]:
+    async def tokens(self) -> list[list[Sample]]:
         await self.unlocked.wait()
-        return await super().run(step)
+        return await super().tokens()
 
 
 class _Breakable:

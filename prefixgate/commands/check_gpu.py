@@ -46,7 +46,8 @@ def run(args: Namespace) -> None:
             module = shape.build()
             _check(shape, module)
             _report_cache(shape, module)
-            _time(shape, module)
+            _time_serving(shape, module)
+            _time_steps(shape, module)
     except torch.OutOfMemoryError as error:
         raise UserError(f"shape {args.shape} does not fit: {summary(error)}") from error
 
@@ -70,25 +71,43 @@ def _report_cache(shape: "Shape", module: Any) -> None:
     from worker.runners.torch.model import PagedModel
 
     if shape.device == "cuda":
+        _free_memory()
         model = PagedModel(shape.options(cache_tokens=None), module)
         model.forward(shape.prompts(shape.step_tokens // shape.prompt_tokens))
         free = torch.cuda.mem_get_info()[0] / 2**30
         print(f"\nA cache sized from memory: {model.cache_tokens:,} tokens, {free:.1f} GiB left")
 
 
-def _time(shape: "Shape", module: Any) -> None:
-    import torch
+def _time_serving(shape: "Shape", module: Any) -> None:
+    from worker.runners.torch.checks.serving import serve_cases
 
+    _free_memory()
+    title = f"Through the engine, {max(shape.batches)} at once"
+    print(f"\n{title:36}{'requests/s':>12}{'ms a token':>12}")
+    for case, rate, seconds in serve_cases(shape, module):
+        print(f"{case:36}{rate:12,.1f}{seconds * 1000:12,.1f}", flush=True)
+
+
+def _time_steps(shape: "Shape", module: Any) -> None:
     from worker.runners.torch.checks import speed
+
+    _free_memory()
+    logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # Not in the table.
+    bandwidth, rate = speed.bandwidth(shape.device), speed.matrix_rate(shape)
+    most_prefill = speed.prefill_limit(shape, module, rate)
+    limits = [speed.decode_limit(shape, module, count, bandwidth) for count in shape.batches]
+    print(f"\nTokens/s, and shares of {rate / 1e12:,.0f} TFLOP/s and {bandwidth / 1e9:,.0f} GB/s")
+    print(f"{'':32}{'sequences':>10}{'prefill':>10}{'share':>7}{'decode':>10}{'share':>7}")
+    for name, speeds in speed.contenders(shape, module):
+        for count, (prefill, decode), limit in zip(shape.batches, speeds, limits, strict=True):
+            rates = (
+                f"{prefill:10,.0f}{prefill / most_prefill:7.0%}{decode:10,.0f}{decode / limit:7.0%}"
+            )
+            print(f"{name:32}{count:10}{rates}", flush=True)
+
+
+def _free_memory() -> None:
+    import torch
 
     gc.collect()  # A model and its graphs refer to each other, and so keep their cache.
     torch.cuda.empty_cache()
-    logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # Not in the table.
-    bandwidth = speed.bandwidth(shape.device)
-    limits = [speed.decode_limit(shape, module, count, bandwidth) for count in shape.batches]
-    print(f"\nTokens a second. The limit is for {bandwidth / 1e9:,.0f} GB/s, measured in a copy.")
-    print(f"{'':32}{'sequences':>10}{'prefill':>10}{'decode':>10}{'limit':>12}{'share':>7}")
-    for name, speeds in speed.contenders(shape, module):
-        for count, (prefill, decode), limit in zip(shape.batches, speeds, limits, strict=True):
-            rates = f"{prefill:10,.0f}{decode:10,.0f}{limit:12,.0f}{decode / limit:7.0%}"
-            print(f"{name:32}{count:10}{rates}", flush=True)

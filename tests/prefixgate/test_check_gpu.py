@@ -13,13 +13,15 @@ torch.set_num_threads(1)  # On tensors this small, threads only wait for each ot
 def test_the_tiny_shape_passes_and_is_timed(capsys):
     assert main(["check-gpu", "--shape=tiny"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert sum(line.endswith("  ok") for line in lines) == 4
+    assert sum(line.endswith("  ok") for line in lines) == 5
+    assert not any(line.startswith("graphs") for line in lines)
+    assert sum("greedy" in line for line in lines) == 2
     timed = [line.split()[0] for line in lines if line.endswith("%")]
     assert timed == ["prefixgate", "prefixgate", "transformers,"]
 
 
 def test_a_wrong_kernel_fails_every_check(capsys, monkeypatch):
-    monkeypatch.setattr(batch, "attend_in_place", lambda layout, layer, query, *_: query)
+    monkeypatch.setattr(batch.KernelBatch, "read", lambda self, layer, query, *_: query)
     assert main(["check-gpu", "--shape=tiny"]) == 1
     output = capsys.readouterr()
     assert output.out.count("FAILED") == 4

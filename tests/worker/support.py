@@ -1,5 +1,6 @@
 """Tiny random models, and a check that no page is lost."""
 
+import os
 from collections import Counter
 from types import SimpleNamespace
 
@@ -9,6 +10,9 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from worker.kv.window import WindowTables
+
+KERNEL_DEVICE = "cpu" if os.environ["TRITON_INTERPRET"] == "1" else "cuda"
+"""Where the GPU path runs: on a GPU if there is one, else in Triton's interpreter."""
 
 _LETTERS = Tokenizer(WordLevel({str(token): token for token in range(100)}))
 _LETTERS.decoder = decoders.Sequence([decoders.Replace(Regex(".+"), "x"), decoders.Fuse()])
@@ -27,7 +31,7 @@ MIXED_WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full
 CONFIGS = {
     "gemma3_text": SHAPE | MIXED_WINDOWS,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
-    "llama": SHAPE,
+    "llama": SHAPE | {"attention_bias": True, "mlp_bias": True},
     "mistral": SHAPE | {"sliding_window": 9},
     "mixtral": SHAPE | {"num_local_experts": 4, "sliding_window": 11},
     "qwen2": SHAPE | MIXED_WINDOWS | {"use_sliding_window": True},
@@ -36,7 +40,7 @@ CONFIGS = {
 }
 
 
-def save_tiny_model(folder, architecture, vocabulary=100):
+def save_tiny_model(folder, architecture, vocabulary=100, **changes):
     """Save a random model, and return it with transformers' own plain attention."""
     config = AutoConfig.for_model(
         architecture,
@@ -45,18 +49,40 @@ def save_tiny_model(folder, architecture, vocabulary=100):
         initializer_range=0.2,  # Large enough that a wrong key moves the logits.
         bos_token_id=1,
         eos_token_id=2,
-        **CONFIGS[architecture],
+        **CONFIGS[architecture] | changes,
     )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, parameter in model.named_parameters():  # Else biases are 0, and gains all alike.
+        if name.endswith("bias") or "norm" in name:
+            parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return model
+
+
+class ModelFreeRunner:
+    """A runner whose subclass makes up each step's tokens, in `rounds`."""
+
+    async def start(self, step):
+        self.step = step
+
+    async def sample(self, draws):
+        pass
+
+    async def tokens(self):
+        return self.rounds([work for work in self.step.batch if work.yields_token])
+
+    def interrupt(self, received_at):
+        pass
+
+    def close(self):
+        pass
 
 
 def audit(scheduler):
     """Every page is in exactly one place, and every lock belongs to a running sequence or a pin."""
     cache = scheduler.cache
-    running = [*scheduler.prefilling, *scheduler.decoding]
+    running = [*scheduler.prefilling, *scheduler.decoding, *scheduler._ending]
     anchors = [run for pin in scheduler.pins.by_id.values() for run in pin.locked or ()]
     private = []
     for sequence in running:

@@ -42,7 +42,7 @@ def test_bfloat16_is_about_as_accurate_as_in_transformers():
     text = "The tide rose over the sand, and the gulls went inland to the fields. " * 12
     tokens = AutoTokenizer.from_pretrained(MODEL).encode(text)
     ends = range(20, len(tokens), 10)
-    ours = PagedModel(WorkerOptions(model=MODEL, dtype="bfloat16", cache_tokens=512))
+    ours = PagedModel(WorkerOptions(model=MODEL, device="cpu", dtype="bfloat16", cache_tokens=512))
     with torch.inference_mode():
         exact, theirs = (
             AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)(torch.tensor([tokens]))

@@ -10,8 +10,8 @@ from benchmark.simulator.clock import VirtualClock
 from benchmark.simulator.worker import SimulatedWorker, Task
 from router.protocol.errors import ApiError
 from router.tokenizer.blocks import BlockHasher, pack_tokens
+from tests.worker.rig import BLOCK, Rig, prompt
 from tests.worker.support import audit, save_tiny_model
-from tests.worker.test_logits import BLOCK, Rig, prompt
 from tests.worker.test_scheduler import Bench
 from worker.api.pins import pinning
 from worker.engine.order import MOST_OVERTAKEN
@@ -161,7 +161,7 @@ async def test_sinks_stay_beside_the_window(models, name, flag):
             return [job.generations[0] for job in jobs]
 
     roomy, tight = await answer(), await answer(cache_tokens=52, host_cache_tokens=200)
-    assert [g.output for g in tight] == [g.output for g in roomy]
+    assert [g.tokens for g in tight] == [g.tokens for g in roomy]
     assert tight[0].output == tight[2].output
     assert tight[2].cached_tokens == roomy[2].cached_tokens == 28
 

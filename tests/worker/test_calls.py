@@ -12,6 +12,7 @@ import pytest
 from router.tokenizer.model import ModelTokenizer
 from tests.router.callers import emulated, smollm
 from tests.support import MODEL, serving
+from tests.worker.support import ModelFreeRunner
 from worker.api.reader import RequestReader
 from worker.api.server import build_app
 from worker.engine.runner import ModelSpec
@@ -94,7 +95,7 @@ async def test_an_emulated_worker_follows_grammars():
         assert (name, list(arguments)) == ("weather", ["city"])
 
 
-class Scripted:
+class Scripted(ModelFreeRunner):
     def __init__(self, hf):
         self.hf = hf
         self.spec = ModelSpec(1024, 1024, len(hf), frozenset([hf.eos_token_id]))
@@ -103,14 +104,8 @@ class Scripted:
         tokens = self.hf.encode(text, add_special_tokens=False)
         self.script = cycle([*tokens, self.hf.eos_token_id])
 
-    async def run(self, step):
-        return [[Sample(next(self.script)) for _ in step.draws]]
-
-    def interrupt(self, received_at):
-        pass
-
-    def close(self):
-        pass
+    def rounds(self, works):
+        return [[Sample(next(self.script)) for _ in works]]
 
 
 @pytest.fixture(scope="module")

@@ -1,83 +1,18 @@
 """The engine's float32 logits against plain transformers, at every generated position."""
 
 import asyncio
-import contextlib
-import random
-import time
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from router.protocol.errors import ApiError
 from tests.support import MODEL, eventually
-from tests.worker.support import NO_TEXT, audit, save_tiny_model
-from worker.api.group import GenerationGroup
-from worker.api.parameters import Parameters
-from worker.engine.loop import Engine
-from worker.engine.scheduler import Scheduler
-from worker.runners.torch.model import ARCHITECTURES
+from tests.worker.rig import BLOCK, Rig, prompt
+from tests.worker.support import save_tiny_model
+from worker.runners.torch.loading import ARCHITECTURES
 from worker.runners.torch.runner import TorchRunner
 from worker.settings import WorkerOptions
-
-BLOCK = 4
-
-
-class Rig:
-    """A real engine that keeps the logits of every step."""
-
-    def __init__(self, folder, plain, **options):
-        options = {"cache_tokens": 1024, "block_size": BLOCK, "threads": 1, **options}
-        options = WorkerOptions(model=str(folder), device="cpu", **options)
-        self.plain, self.runner = plain, TorchRunner(options, None)
-        self.runner.model.store.fill_(torch.nan)  # Reading an unwritten slot must show.
-        self.engine = Engine(self.runner, options, time.monotonic)
-        self.scheduler = self.engine.scheduler
-        self.logits, self.before_step = {}, lambda: None
-        self.scheduler.spans = self._note_spans
-        self._forward, self.runner.model.forward = self.runner.model.forward, self._record
-
-    def _record(self, batch):
-        self.before_step()
-        logits = self._forward(batch)
-        yielding = [span[0] for span, w in zip(self._spans, batch, strict=True) if w.yields_token]
-        for generation, row in zip(yielding, logits, strict=True):
-            self.logits.setdefault(generation, []).append(row)
-        return logits
-
-    def _note_spans(self, schedule):
-        self._spans = Scheduler.spans(self.scheduler, schedule)
-        return self._spans
-
-    @contextlib.asynccontextmanager
-    async def running(self):
-        task = asyncio.create_task(self.engine.run())
-        yield self
-        await eventually(lambda: self.scheduler.idle)
-        audit(self.scheduler)
-        assert self.scheduler.info().used_tokens == 0
-        task.cancel()
-        self.runner.close()
-
-    def job(self, prompts, tokens=6, **fields):
-        parameters = Parameters(max_tokens=tokens, ignore_eos=True, seed=0, **fields)
-        return GenerationGroup(self.engine, NO_TEXT, parameters, prompts, time.monotonic())
-
-    async def check(self, prompts, tokens=6, tolerance=1e-4, **fields):
-        job = self.job(prompts, tokens, **fields)
-        with job:
-            while job.unfinished:
-                await job.next_delta()
-        for generation in job.generations:
-            with torch.no_grad():
-                expected = self.plain(torch.tensor([[*generation.tokens[:-1]]])).logits[0, -tokens:]
-            got = torch.stack(self.logits[generation])
-            torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
-        return job.generations
-
-
-def prompt(length, seed=0):
-    return random.Random(seed).choices(range(3, 100), k=length)
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
@@ -195,3 +130,37 @@ def test_an_unchecked_architecture_is_refused(tmp_path):
     AutoConfig.for_model("gemma2").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="is a gemma2 model"):
         TorchRunner(WorkerOptions(model=str(tmp_path)), None)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "named"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
+        ("gemma3_text", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping=5.0"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention=True"),
+        ("llama", {"is_causal": False}, "is_causal=False"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 32}, "layer_types=chunked_attention"),
+    ],
+)
+def test_an_option_that_is_not_implemented_is_refused(tmp_path, architecture, changes, named):
+    AutoConfig.for_model(architecture, **changes).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=named):
+        TorchRunner(WorkerOptions(model=str(tmp_path)), None)
+
+
+def test_so_is_one_that_transformers_gains_later(tmp_path, monkeypatch):
+    AutoConfig.for_model("llama", novelty=2).save_pretrained(tmp_path)
+    plain = LlamaConfig.to_dict
+    monkeypatch.setattr(LlamaConfig, "to_dict", lambda self: {"novelty": 1} | plain(self))
+    with pytest.raises(ValueError, match="novelty=2"):
+        TorchRunner(WorkerOptions(model=str(tmp_path)), None)
+
+
+async def test_longrope_serves_only_the_length_at_which_keys_can_be_cached(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
+    rope |= {"short_factor": [1.5] * 4, "long_factor": [4.0] * 4, "factor": 32.0}
+    plain = save_tiny_model(tmp_path, "llama", rope_parameters=rope)
+    async with Rig(tmp_path, plain, step_tokens=8).running() as rig:
+        await rig.check([prompt(26)])
+        with pytest.raises(ApiError, match="32"):
+            await rig.check([prompt(27)])

@@ -14,7 +14,7 @@ import torch
 
 from router.tokenizer.model import ModelTokenizer
 from tests.support import MODEL, eventually, serving
-from tests.worker.support import save_tiny_model
+from tests.worker.support import ModelFreeRunner, save_tiny_model
 from worker.api.reader import RequestReader
 from worker.api.server import build_app, create_app
 from worker.engine.runner import ModelSpec
@@ -289,24 +289,16 @@ async def test_a_broken_model_fails_requests_and_then_health(worker, runner):
     assert [response.status_code for response in responses] == [500, 503, 503, 503, 503]
 
 
-class Counting:
+class Counting(ModelFreeRunner):
     """A runner with no model, which takes as many steps at once as it may."""
 
     spec = ModelSpec(context_tokens=256, cache_tokens=256, vocabulary=999, end_tokens={300})
     calls = 0
 
-    async def run(self, step):
+    def rounds(self, works):
         self.calls += 1
-        last = [work.tokens[-1] for work in step.batch if work.yields_token]
-        return [
-            [Sample(token + ahead + 1) for token in last] for ahead in range(step.shape.repeats)
-        ]
-
-    def interrupt(self, received_at):
-        pass
-
-    def close(self):
-        pass
+        steps = range(1, self.step.shape.repeats + 1)
+        return [[Sample(work.tokens[-1] + ahead) for work in works] for ahead in steps]
 
 
 async def test_a_runner_may_take_many_steps_at_once(tiny):

@@ -59,7 +59,7 @@ class Grammars:
         if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
             raise invalid(field, f"the schema is over the limit of {MAX_GRAMMAR_BYTES} bytes")
         guide = Guide(LLMatcher(self._vocabulary, grammar, log_level=0), partial(invalid, field))
-        guide.mask([])
+        guide.mask()
         if guide.failure:
             raise guide.failure
         return guide

@@ -32,8 +32,10 @@ from worker.settings import WorkerOptions
 
 def create_app(options: WorkerOptions) -> FastAPI:
     """Load the model, and serve it with torch."""
-    from worker.runners.torch.runner import TorchRunner  # The base install has no torch.
+    from worker.runners.torch.device import with_device_defaults  # The base install has no torch.
+    from worker.runners.torch.runner import TorchRunner
 
+    options = with_device_defaults(options)
     tokenizer = ModelTokenizer.load(options.model)
     runner = TorchRunner(options, tokenizer.hf.eos_token_id)
     return build_app(options, runner, RequestReader(options, tokenizer))

@@ -7,18 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
+import msgspec
+
 from router.protocol.errors import ApiError
 from router.tokenizer.blocks import HASH_BYTES, count_blocks
 from worker.engine.guide import Guide
-from worker.engine.sampling import Draw, Sampling, next_draw
-from worker.engine.step import Sample, Work
+from worker.engine.sampling import Draw, Sampling
+from worker.engine.step import Sample
 from worker.engine.text import Detokenizer, StopFinder
 from worker.kv.hashing import PageHasher
 from worker.kv.sequence import Sequence
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(msgspec.Struct):
     """What was added to choice `index`, up to `sample`. With logprobs, that is one token."""
 
     index: int
@@ -49,6 +50,8 @@ class Generation(Sequence):
     followers: list[Generation] = field(default_factory=list)
     """Other choices for this prompt. They start once it is cached, so it is computed once."""
 
+    uniform: float | None = None
+    """The next token's random number. It is kept if a step fails, so that a seed still holds."""
     unsent: int = 0
     """How many of the last tokens are held for a bundle."""
     done: bool = False
@@ -58,10 +61,6 @@ class Generation(Sequence):
     @property
     def output_tokens(self) -> int:
         return len(self.tokens) - self.prompt_tokens
-
-    @property
-    def output(self) -> list[int]:
-        return self.tokens[self.prompt_tokens :].tolist()
 
     def hash_new_blocks(self) -> None:
         hashed = count_blocks(self.hashes) * self.hasher.block_size
@@ -73,14 +72,12 @@ class Generation(Sequence):
         else:
             self.hashes = self.hasher.of_prompt(new, self.salt)
 
-    def work(self, start: int, end: int) -> Work:
-        return Work(self.tokens[start:end], start, self.pages[:], end == len(self.tokens))
-
     def draw(self, mask: bytes | None) -> Draw:
-        uniform = 1 - self.random.random()
-        return next_draw(
-            self.sampling, uniform, self.tokens, self.prompt_tokens, self.stop_tokens, mask
-        )
+        if self.uniform is None:
+            self.uniform = 1 - self.random.random()
+        least = self.sampling.min_tokens
+        banned = self.stop_tokens if least and self.output_tokens < least else ()
+        return Draw(self.sampling, self.uniform, self.tokens, self.prompt_tokens, banned, mask)
 
     def accept(self, samples: tuple[Sample, ...], send: bool) -> None:
         """Take tokens until one ends the generation. Unless `send`, they may be held back."""
@@ -88,6 +85,7 @@ class Generation(Sequence):
             self.done = True
             self.deliver(self.guide.failure)
             return
+        self.uniform = None
         one_by_one = self.stop_finder.stops or self.sampling.alternatives is not None
         for sample in samples:
             self.tokens.append(sample.token)
@@ -103,9 +101,10 @@ class Generation(Sequence):
     def _send(self, newest: Sample) -> None:
         tokens, self.unsent = self.tokens[-self.unsent :].tolist(), 0
         stopped = newest.token in self.stop_tokens
-        last = stopped or self.output_tokens >= self.max_tokens
+        output = self.output_tokens
+        last = stopped or output >= self.max_tokens
         text = self.detokenizer.feed(tokens[:-1] if stopped else tokens, last)
-        if self.output_tokens > self.sampling.min_tokens:
+        if self.stop_finder.stops and output > self.sampling.min_tokens:
             text, found = self.stop_finder.feed(text, last)
             stopped |= found
         self.done = stopped or last

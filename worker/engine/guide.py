@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from router.protocol.errors import ApiError
@@ -24,11 +24,11 @@ class Guide:
     def copy(self) -> Guide:
         return Guide(self._matcher.deep_copy(), self._refuse)
 
-    def mask(self, output: list[int]) -> bytes:
-        """A bit for each token, lowest first, set if it may come after `output`."""
-        if new := output[self._consumed :]:
+    def mask(self, tokens: Sequence[int] = (), prompt_tokens: int = 0) -> bytes:
+        """A bit for each token, lowest first, set if it may follow this prompt and answer."""
+        if new := list(tokens[prompt_tokens + self._consumed :]):
             self._matcher.consume_tokens(new)
-            self._consumed = len(output)
+            self._consumed += len(new)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             self.failure = self._refuse(self._matcher.get_error().partition("\n")[0][:300])

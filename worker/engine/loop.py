@@ -1,7 +1,13 @@
 """The loop that plans a step, has the runner compute it, and hands out the tokens.
 
 All of it runs on the event loop, so nothing is locked. Requests arrive and leave while a step
-is being computed, but pages change hands only between steps.
+is being computed, but pages change hands only as one is planned or ends.
+
+With overlap, the device never waits for the host. While it computes step n+1, the host reads and
+streams the tokens of step n, queues the sampling of n+1, and plans n+2:
+
+    host     start n+1 | tokens n, sample n+1, start n+2 | tokens n+1, sample n+2, start n+3
+    device   step n    | step n+1                        | step n+2
 """
 
 import asyncio
@@ -9,6 +15,7 @@ import hashlib
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, cast
 
 from router.protocol.errors import ApiError
 from router.protocol.events import AllBlocksCleared
@@ -17,7 +24,8 @@ from worker.engine.generation import Generation
 from worker.engine.runner import Runner
 from worker.engine.sampling import Draw
 from worker.engine.scheduler import Schedule, build_scheduler
-from worker.engine.step import Sample, Step
+from worker.engine.step import Sample, Step, Work
+from worker.engine.suspects import Suspects
 from worker.kv import events
 from worker.kv.hashing import PageHasher
 from worker.kv.pins import Pin
@@ -25,8 +33,16 @@ from worker.settings import WorkerOptions
 
 logger = logging.getLogger(__name__)
 
-# One failed step may be a passing lack of memory. Several in a row mean a broken device.
+# One request that fails by itself may be to blame. Several in a row mean a broken device.
 FATAL_FAILURES = 3
+
+
+class StartedStep(NamedTuple):
+    """A step that the runner has, and whose tokens have not been read."""
+
+    schedule: Schedule
+    generations: list[Generation]
+    yielding: list[Generation]
 
 
 class Engine:
@@ -45,6 +61,8 @@ class Engine:
         self.generated_tokens = 0
         self._active: set[Generation] = set()
         self._arrived = asyncio.Event()
+        self._started: list[StartedStep] = []
+        self._suspects = Suspects()
         self._failures = 0
         self._next_bundle = 0.0
         self._report: events.Report | None = None
@@ -130,7 +148,10 @@ class Engine:
         """Serve until cancelled or broken."""
         try:
             while True:
-                if schedule := self.scheduler.plan():
+                if suspect := self._suspects.next_to_retry():
+                    self.scheduler.waiting.appendleft(suspect)
+                schedule = self.scheduler.plan()
+                if schedule or self._started:
                     await self._step(schedule)
                 else:
                     self._arrived.clear()
@@ -141,42 +162,62 @@ class Engine:
             self.alive = False
             self._fail(list(self._active), ApiError(503, "The worker's engine has stopped."))
 
-    async def _step(self, schedule: Schedule) -> None:
-        spans = self._start(schedule)
-        yielding = [generation for generation, _, end in spans if end == len(generation.tokens)]
+    async def _step(self, schedule: Schedule | None) -> None:
+        """Start `schedule`, and finish the step before it, or without overlap, this one."""
+        earlier = bool(self._started)
         try:
-            batch = [generation.work(start, end) for generation, start, end in spans]
-            arrival = min(generation.received_at for generation, _, _ in spans)
-            step = Step(schedule.shape, batch, await _draws(yielding), arrival)
-            rounds = await self.runner.run(step)
+            if schedule:
+                await self.runner.start(self._step_for(schedule))
+            if earlier:
+                self._finish(await self.runner.tokens())
+                self.scheduler.confirm()
+            if not schedule:
+                return
+            await self.runner.sample(await _draws(self._started[0].yielding))
+            if self.runner.spec.overlaps:
+                self.scheduler.run_ahead(schedule)
+            else:
+                self._finish(rounds := await self.runner.tokens())
+                self.scheduler.advance(schedule, len(rounds))
         except Exception:
-            self.scheduler.abandon(schedule)
-            self._failures += 1
-            if self._failures >= FATAL_FAILURES:
-                raise
-            logger.exception("A step failed, and its %d sequences with it", len(spans))
-            error = ApiError(500, "The model failed on this request; see the worker's log.")
-            self._fail((generation for generation, _, _ in spans), error)
-            return
+            logger.exception("A step failed")
+            self._recover()
+
+    def _step_for(self, schedule: Schedule) -> Step:
+        spans = cast(list[tuple[Generation, int, int]], self.scheduler.spans(schedule))
+        drawing = self._started[0].yielding if self._started else ()
+        awaited = {generation: (~place,) for place, generation in enumerate(drawing)}
+        decodes = schedule.shape.decodes
+        batch = [
+            Work(awaited.get(each) or each.tokens[start:end], start, each.pages)
+            for each, start, end in spans[:decodes]
+        ]
+        generations = [generation for generation, _, _ in spans]
+        yielding = generations[:decodes]
+        for each, start, end in spans[decodes:]:
+            batch.append(Work(each.tokens[start:end], start, each.pages, end == each.length))
+            if end == each.length:
+                yielding.append(each)
+            if each.started_at is None:
+                each.started_at = self.clock()
+                self.prompt_tokens += each.prompt_tokens
+                self.cached_tokens += start
+        self._started.append(StartedStep(schedule, generations, yielding))
+        return Step(schedule.shape, batch, min([each.received_at for each in generations]))
+
+    def _finish(self, rounds: list[list[Sample]]) -> None:
+        yielding = self._started.pop(0).yielding
         self._failures = 0
+        self._suspects.step_passed(yielding)
         if send := (now := self.clock()) >= self._next_bundle:
             self._next_bundle = now + self.runner.spec.bundle_seconds
         for generation, samples in zip(yielding, zip(*rounds, strict=True), strict=True):
-            if not generation.done:
-                self._accept(generation, samples, send)
-        self.scheduler.advance(schedule, len(rounds))
-
-    def _start(self, schedule: Schedule) -> list[tuple[Generation, int, int]]:
-        """Each generation in the step, with the positions that it computes. Counts the new ones."""
-        spans = []
-        for generation, start, end in self.scheduler.spans(schedule):
-            assert isinstance(generation, Generation)
-            if generation.started_at is None:
-                generation.started_at = self.clock()
-                self.prompt_tokens += generation.prompt_tokens
-                self.cached_tokens += start
-            spans.append((generation, start, end))
-        return spans
+            try:
+                if not generation.done:
+                    self._accept(generation, samples, send)
+            except Exception:
+                logger.exception("A request's tokens could not be delivered")
+                self._fail([generation], _model_failed())
 
     def _accept(self, generation: Generation, samples: tuple[Sample, ...], send: bool) -> None:
         if generation.first_token_at is None:
@@ -189,17 +230,37 @@ class Engine:
         if generation.done:
             self.cancel(generation)
 
+    def _recover(self) -> None:
+        """Forget the steps in progress. Fail the request to blame, or set about finding it."""
+        failed, self._started = self._started, []
+        self.scheduler.abandon([step.schedule for step in failed])
+        for generation in self._active:
+            generation.generated = generation.output_tokens
+        involved = dict.fromkeys(each for step in failed for each in step.generations)
+        doubted = self._suspects.step_failed([each for each in involved if not each.done])
+        for generation in doubted:
+            self.scheduler.finish(generation)
+        if len(doubted) <= 1:
+            self._failures += 1
+            if self._failures >= FATAL_FAILURES:
+                raise RuntimeError(f"{FATAL_FAILURES} requests in a row have failed")
+            self._fail(doubted, _model_failed())
+
     def _fail(self, generations: Iterable[Generation], error: ApiError) -> None:
         for generation in generations:
             generation.deliver(error)
             self.cancel(generation)
 
 
+def _model_failed() -> ApiError:
+    return ApiError(500, "The model failed on this request; see the worker's log.")
+
+
 async def _draws(generations: list[Generation]) -> list[Draw]:
     masks: dict[Generation, bytes] = {}
-    if guides := {each: each.guide for each in generations if each.guide}:
+    if guides := {each: each.guide for each in generations if each.guide and not each.done}:
         # A grammar can take milliseconds over one token, which would stall every stream.
         masks = await asyncio.to_thread(
-            lambda: {each: guide.mask(each.output) for each, guide in guides.items()}
+            lambda: {g: guide.mask(g.tokens, g.prompt_tokens) for g, guide in guides.items()}
         )
     return [generation.draw(masks.get(generation)) for generation in generations]

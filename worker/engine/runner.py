@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from worker.engine.sampling import Draw
 from worker.engine.step import Sample, Step
 
 
@@ -20,15 +21,27 @@ class ModelSpec:
     """How long tokens between the first and the last may be held, to be sent together."""
     window: int | None = None
     """The model's own sliding window, if every layer has it."""
+    overlaps: bool = False
+    """Whether a step may start before the tokens of the one before have been read."""
 
 
 class Runner(Protocol):
-    """Computes the engine's steps, one at a time."""
+    """Computes the engine's steps, in order, without blocking the event loop.
+
+    Each step takes three calls: `start`, `sample` and `tokens`. With overlap, the next step's
+    `start` comes between the last two. After an error, the next call is a `start`.
+    """
 
     spec: ModelSpec
 
-    async def run(self, step: Step) -> list[list[Sample]]:
-        """Make a step's copies and then compute it, without blocking the event loop.
+    async def start(self, step: Step) -> None:
+        """Queue a step's copies, and then its forward pass."""
+
+    async def sample(self, draws: list[Draw]) -> None:
+        """Queue the sampling of the step last started: a draw for each work that yields a token."""
+
+    async def tokens(self) -> list[list[Sample]]:
+        """Wait for the step last sampled.
 
         It may run up to `step.shape.repeats` times. Returns a list for each time it ran, with a
         sample for each draw. Only the first time has its pages yet, so a runner that writes pages

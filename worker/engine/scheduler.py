@@ -1,7 +1,8 @@
 """Continuous batching: what each step of the model computes.
 
 A step gives one token to every decoding sequence, and spends the rest of its budget on
-prompts, by arrival or by prefix. Call `plan`, run the model, then call `advance`.
+prompts, by arrival or by prefix. Call `plan`, run the model, then call `advance`. To plan
+the next step while this one runs, call its halves: `run_ahead` at once, and `confirm` at the end.
 
 Decoding sequences all move in step, so they are not updated one by one: their counts follow
 from the step counter, and two heaps say who needs a page or reaches its limit next. A step
@@ -69,10 +70,14 @@ class Scheduler:
         self._end_due: list[tuple[int, int, Sequence]] = []
         self._marks = count()
         self._cancelled: list[Sequence] = []
+        self._unconfirmed: dict[Sequence, int] | None = None
+        """While a step is counted as run but may yet fail: where each of its chunks starts."""
+        self._ending: list[Sequence] = []
+        """Those that reach their limit in that step. They keep their pages until it ends."""
 
     @property
     def idle(self) -> bool:
-        return not (self.waiting or self.prefilling or self.decoding)
+        return not (self.waiting or self.prefilling or self.decoding or self._ending)
 
     @property
     def running(self) -> int:
@@ -132,6 +137,8 @@ class Scheduler:
             end = min(sequence.length, sequence.computed + budget)
             chunks.append(Chunk(sequence, sequence.computed, end))
             budget -= end - sequence.computed
+        if not (chunks or self.decoding):
+            return None
         steady = self.decoding and not chunks and self.preemptions == preemptions
         shape = StepShape(
             len(self.decoding),
@@ -147,43 +154,65 @@ class Scheduler:
         decodes = [(s, at := self.position(s), at + 1) for s in self.decoding]
         return decodes + [(chunk.sequence, chunk.start, chunk.end) for chunk in step.chunks]
 
-    def abandon(self, step: Schedule) -> None:
-        """Record that `step` failed. The caller then finishes its sequences."""
-        if step.shape.copies:  # There is no telling which of them were made.
+    def abandon(self, steps: list[Schedule]) -> None:
+        """Record that `steps` failed. All that ran goes back to the queue, in its order.
+
+        A step that was run ahead has counted tokens that never came: correct `generated`."""
+        if any(step.shape.copies for step in steps):  # There is no telling which were made.
             self.tiers.clear_lower()
-            for chunk in step.chunks:
+            for chunk in (chunk for step in steps for chunk in step.chunks):
                 chunk.sequence.computed = 0
+        for sequence in reversed([*self._ending, *self.decoding, *self.prefilling]):
+            self._stop(sequence)
+            self.waiting.appendleft(sequence)
+        self._unconfirmed = None
 
     def advance(self, step: Schedule, repeats: int = 1) -> list[Sequence]:
         """Record that `step` ran `repeats` times. Returns the sequences that hit their limit."""
+        self.run_ahead(step, repeats)
+        return self.confirm()
+
+    def run_ahead(self, step: Schedule, repeats: int = 1) -> None:
+        """Count `step` as run. No other sequence can find its pages until it is confirmed."""
         if repeats > 1:
             self._grow(self.steps + repeats - 1)
         self.steps += repeats
         self.decode_context += repeats * len(self.decoding)
+        self._unconfirmed = {}
         for chunk in step.chunks:
             sequence = chunk.sequence
             self.prefilled_tokens += chunk.end - chunk.start
-            sequence.computed = chunk.end
-            self.tables.publish(sequence)
-            self.pins.lock_computed()
+            self._unconfirmed[sequence], sequence.computed = chunk.start, chunk.end
             if chunk.end == sequence.length:
                 self._start_decoding(sequence)
-        finished = []
         while self._end_due and self._end_due[0][0] <= self.steps:
             _, mark, sequence = heappop(self._end_due)
             if self.decoding.get(sequence) == mark:
-                self._stop(sequence)
-                finished.append(sequence)
+                self._stop_decoding(sequence)
+                self._ending.append(sequence)
         if not self.decoding:
             self._page_due.clear()
             self._end_due.clear()
+
+    def confirm(self) -> list[Sequence]:
+        """Record that the step run ahead has ended. Returns the sequences that hit their limit."""
+        prefilled, self._unconfirmed = self._unconfirmed or (), None
+        for sequence in prefilled:
+            if sequence.anchor is not None:
+                self.tables.publish(sequence)
+                self.pins.lock_computed()
+        finished = self._ending[:]
+        for sequence in finished:
+            self._stop(sequence)
         return finished
 
     def _admit(self) -> bool:
         if not self.waiting or self.running >= self.max_running:
             return False
         sequence = (
-            next_by_prefix(self.waiting, self.prefilling, self.tables)
+            next_by_prefix(
+                self.waiting, [*self.prefilling, *(self._unconfirmed or ())], self.tables
+            )
             if self.by_prefix
             else self.waiting[0]
         )
@@ -218,7 +247,7 @@ class Scheduler:
         while self._page_due and self._page_due[0][0] <= through_step:
             _, mark, sequence = heappop(self._page_due)
             if self.decoding.get(sequence) == mark:
-                self.tables.slide(sequence, self.position(sequence))
+                self.tables.slide(sequence, self._confirmed(sequence, self.position(sequence)))
             while self.decoding.get(sequence) == mark and not self.cache.available:
                 self._preempt(next(reversed(self.prefilling or self.decoding)))
             if self.decoding.get(sequence) == mark:
@@ -238,13 +267,24 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
+    def _confirmed(self, sequence: Sequence, computed: int) -> int:
+        """How many of a sequence's `computed` tokens are surely in its pages."""
+        if self._unconfirmed is None:
+            return computed
+        return min(computed, self._unconfirmed.get(sequence, computed - 1))
+
+    def _stop_decoding(self, sequence: Sequence) -> None:
+        del self.decoding[sequence]
+        sequence.generated += self.steps - sequence.since
+        sequence.computed += self.steps - sequence.since
+        self.decode_context -= sequence.length
+
     def _stop(self, sequence: Sequence) -> None:
-        if self.decoding.pop(sequence, None) is None:
-            self.prefilling.remove(sequence)
+        if sequence in self.decoding:
+            self._stop_decoding(sequence)
         else:
-            sequence.generated += self.steps - sequence.since
-            sequence.computed += self.steps - sequence.since
-            self.decode_context -= sequence.length
+            (self._ending if sequence in self._ending else self.prefilling).remove(sequence)
+        sequence.computed = self._confirmed(sequence, sequence.computed)
         self.tables.publish(sequence)
         self.tables.close(sequence)
         sequence.anchor, sequence.pages, sequence.computed = None, [], 0

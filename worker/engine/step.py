@@ -1,21 +1,23 @@
 """One step of the model as plain data: all that a runner is told, and all that it answers.
 
-Nothing here refers back to a request, and the engine changes none of it once it is made. So a
-runner may read it on another thread while the engine goes on.
+The engine changes none of it once it is made, except that page tables and token arrays grow at
+their ends. So a runner may read it on another thread while the engine goes on, and need copy to
+its device only what is new.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from worker.engine.sampling import Draw
+import msgspec
+
 from worker.kv.tiers import Copy
 
 
-class Work(NamedTuple):
+class Work(msgspec.Struct):
     """One sequence's part of a step: `tokens` to compute, the first at position `start`."""
 
     tokens: Sequence[int]
+    """A token that the step before is still drawing is given as `~n`, for its `n`th draw."""
     start: int
     pages: list[int]
     """The sequence's page table. Its pages hold the keys and values before `start`."""
@@ -48,16 +50,13 @@ class Step(NamedTuple):
     shape: StepShape
     batch: list[Work]
     """The decodes, and then the prompt chunks."""
-    draws: list[Draw]
-    """How to sample, for each work that yields a token."""
     oldest_arrival: float
     """When the first of its requests came. An idle GPU would have begun then."""
 
 
-@dataclass(slots=True)
-class Sample:
+class Sample(msgspec.Struct):
     """A token that a runner chose. Logprobs are filled in only for a request that asked."""
 
     token: int
     logprob: float = 0.0
-    alternatives: list[tuple[int, float]] = field(default_factory=list)
+    alternatives: Sequence[tuple[int, float]] = ()

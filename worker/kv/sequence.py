@@ -21,7 +21,9 @@ class Sequence:
     cached_tokens: int | None = None
     """Prompt tokens that were skipped. Set when the sequence first starts."""
     pages: list[int] = field(default_factory=list)
-    """The page table: block `i` lives in page `pages[i]`."""
+    """The page table: block `i` lives in page `pages[i]`.
+
+    It only grows: any other change makes a new list, as a runner may be reading this one."""
 
     # The scheduler's own. While a sequence decodes, these counts stand as of step `since`.
     generated: int = 0

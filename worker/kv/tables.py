@@ -50,6 +50,7 @@ class PageTables:
         """Share the whole pages that a sequence has computed."""
         assert sequence.anchor is not None
         blocks = self._whole_blocks(sequence, sequence.computed)
+        sequence.pages = sequence.pages[:]  # Some may give way to another sequence's copies.
         sequence.anchor = self.cache.publish(
             sequence.anchor, sequence.hashes, sequence.pages, blocks, sequence
         )

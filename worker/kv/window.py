@@ -63,7 +63,8 @@ class WindowTables(PageTables):
             sequence.locked[block] = cache.publish(
                 cache.root, hash_at(sequence.hashes, block), page, 1
             )
-            sequence.pages[block] = page[0]
+            if sequence.pages[block] != page[0]:
+                sequence.pages = [*sequence.pages[:block], *page, *sequence.pages[block + 1 :]]
         passed = range(self._sinks, self._first_block(position))
         for block in [block for block in sequence.locked if block in passed]:
             cache.release(sequence.locked.pop(block), [])

@@ -1,4 +1,6 @@
-"""Whole steps on the GPU path, with the graphs' buffers and padding but no capture."""
+"""Whole steps on the GPU path, from CUDA graphs if there is a GPU to capture them on."""
+
+from itertools import pairwise
 
 import pytest
 import torch
@@ -7,12 +9,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 pytest.importorskip("triton")
 
-from tests.worker.support import SHAPE, save_tiny_model
+from triton.runtime.interpreter import InterpretedFunction
+
+from tests.worker.support import KERNEL_DEVICE, SHAPE, save_tiny_model
 from worker.engine.step import Work
-from worker.runners.torch.gpu import memory
-from worker.runners.torch.gpu.batch import KernelBatch
 from worker.runners.torch.gpu.graphs import buckets, can_capture
-from worker.runners.torch.model import ARCHITECTURES, PagedModel
+from worker.runners.torch.gpu.tables import DeviceTables
+from worker.runners.torch.loading import ARCHITECTURES
+from worker.runners.torch.model import PagedModel
 from worker.settings import WorkerOptions
 
 torch.set_num_threads(1)  # On tensors this small, threads only wait for each other.
@@ -22,8 +26,10 @@ TEXTS = [list(range(first, first + 16)) for first in (3, 30, 60)]
 
 def load(folder, architecture, **options):
     plain = save_tiny_model(folder, architecture)
-    options = {"cache_tokens": 48, "block_size": 4, "max_running": 4, **options}
-    model = PagedModel(WorkerOptions(model=str(folder), device="cpu", **options), kernel=True)
+    options = {"cache_tokens": 48, "block_size": 4, "max_running": 4, "step_tokens": 20, **options}
+    model = PagedModel(
+        WorkerOptions(model=str(folder), device=KERNEL_DEVICE, **options), kernel=True
+    )
     model.store.fill_(torch.nan)
     return model, plain
 
@@ -37,9 +43,9 @@ def work(index, start, end):
 def test_logits_match_transformers(tmp_path, architecture):
     model, plain = load(tmp_path, architecture)
     assert (model.kernel_steps.graphs is None) == (architecture in ("mixtral", "qwen3_moe"))
-    steps = [[work(0, 0, 13), work(1, 0, 3)], [work(0, 13, 14), work(1, 3, 4)]]
-    got = torch.cat([model.forward(batch) for batch in steps])
-    expected = plain(torch.tensor(TEXTS)).logits[[0, 1, 0, 1], [12, 2, 13, 3]]
+    steps = [[work(0, 0, 13), work(1, 0, 2)], [work(1, 2, 4), work(0, 13, 14)]]
+    got = torch.cat([model.forward(batch).to("cpu", copy=True) for batch in steps])
+    expected = plain(torch.tensor(TEXTS)).logits[[0, 1, 1, 0], [12, 1, 3, 13]]
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
 
 
@@ -47,22 +53,25 @@ def test_logits_match_transformers(tmp_path, architecture):
 def test_padding_touches_only_the_spare_slot_and_buckets_share_buffers(tmp_path):
     model, plain = load(tmp_path, "llama")
     steps = [[work(i, 0, 1) for i in range(3)], [work(2, 1, 2)], [work(2, 2, 3), work(0, 1, 2)]]
-    assert all(map(model.kernel_steps.graphs.covers, steps))
-    got = torch.cat([model.forward(batch) for batch in steps])
+    got = torch.cat([model.forward(batch).to("cpu", copy=True) for batch in steps])
     expected = plain(torch.tensor(TEXTS)).logits[[0, 1, 2, 2, 2, 0], [0, 0, 0, 1, 2, 1]]
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
     written = model.store[0, 0, :, 0, 0].isfinite().nonzero().flatten().tolist()
-    assert written == [0, 1, 4, 8, 9, 10, model.cache_tokens]
+    assert written == [0, 1, 4, 8, 9, 10, model.cache_tokens + 3]
 
 
-def test_only_decodes_that_fit_use_a_graph(tmp_path):
-    graphs = load(tmp_path, "llama")[0].kernel_steps.graphs
-    assert not graphs.covers([work(0, 0, 1), work(1, 0, 2)])
-    assert not graphs.covers([Work([5], 0, [0], yields_token=False)])
-    assert not graphs.covers([work(0, 0, 1)] * 5)
-    assert load(tmp_path, "llama", eager=True)[0].kernel_steps.graphs is None
+def test_page_tables_are_copied_only_where_they_are_new():
+    tables = DeviceTables(2, 4, torch.device(KERNEL_DEVICE))
+    growing, leaving = [5, 6], [7]
+    row, _ = tables.update([Work([0], 0, growing), Work([0], 0, leaving)])
+    tables.device[row, 0] = -1
+    growing.append(8)
+    rows = tables.update([Work([0], 0, [9, 3]), Work([0], 0, growing)])
+    assert tables.device[rows].tolist() == [[9, 3, 0, 0], [-1, 6, 8, 0]]
+    assert tables.host[rows].tolist() == [[9, 3, 0, 0], [5, 6, 8, 0]]
 
 
+@pytest.mark.skipif(KERNEL_DEVICE == "cuda", reason="a capture would have failed")
 @pytest.mark.parametrize("architecture", ["gemma3_text", "gpt2", "llama", "mistral", "qwen3"])
 def test_a_captured_step_never_involves_the_host(tmp_path, monkeypatch, architecture):
     """Reading a value, or making a tensor from Python's, would fail during capture."""
@@ -73,8 +82,8 @@ def test_a_captured_step_never_involves_the_host(tmp_path, monkeypatch, architec
             calls.add(call.overloadpacket.__name__)
             return call(*args, **kwargs or {})
 
-    step = load(tmp_path, architecture)[0].kernel_steps.graphs._steps[2]
-    monkeypatch.setattr(KernelBatch, "attend", lambda self, layer, query, *_: query.contiguous())
+    _, step = load(tmp_path, architecture)[0].kernel_steps.graphs.fitting(2)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
     with Record():
         step()
     assert "embedding" in calls
@@ -87,13 +96,13 @@ def test_rope_that_changes_with_length_is_not_captured():
     assert not can_capture(AutoModelForCausalLM.from_config(config))
 
 
-def test_buckets_end_at_the_largest_batch():
+def test_buckets_end_at_the_largest_step_and_pad_little():
     assert buckets(1) == [1]
     assert buckets(20) == [1, 2, 4, 8, 16, 20]
-    assert buckets(96)[-4:] == [56, 64, 80, 96]
+    assert all(b - a <= max(8, a // 8) for a, b in pairwise(buckets(5000)))
 
 
-@pytest.mark.parametrize(("free", "expected"), [(50_000, 50_000 - 600 - 9600 - 5000), (900, 0)])
+@pytest.mark.parametrize(("free", "expected"), [(50_000, 50_000 - 600 - 12_000 - 3000), (900, 0)])
 def test_the_cache_gets_what_the_largest_step_leaves(tmp_path, monkeypatch, free, expected):
     model, _ = load(tmp_path, "llama", max_running=3, step_tokens=10)
     readings = {
@@ -105,11 +114,3 @@ def test_the_cache_gets_what_the_largest_step_leaves(tmp_path, monkeypatch, free
     for name, reading in readings.items():
         monkeypatch.setattr(torch.cuda, name, lambda device, reading=reading: reading)
     assert model._kernel_steps(model._new_store(4)).free_bytes() == expected
-
-
-@pytest.mark.parametrize(("step_tokens", "max_running"), [(512, 64), (100, 7), (4, 64)])
-def test_the_warm_up_is_no_smaller_than_any_step(step_tokens, max_running):
-    options = WorkerOptions(model="m", step_tokens=step_tokens, max_running=max_running)
-    batch = memory.largest_step(options, context=1024)
-    assert sum(work.yields_token for work in batch) == max_running
-    assert sum(work.end - work.start for work in batch) >= step_tokens + max_running

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 
 from worker.engine.runner import ModelSpec
+from worker.engine.sampling import Draw
 from worker.engine.step import Sample, Step
 from worker.runners.emulated.timing import Profile
 
@@ -45,10 +46,16 @@ class EmulatedRunner:
         self._free_at = 0.0
         self._arrival: asyncio.Future[float] | None = None
 
-    async def run(self, step: Step) -> list[list[Sample]]:
+    async def start(self, step: Step) -> None:
+        self._step = step
+
+    async def sample(self, draws: list[Draw]) -> None:
+        self._masks = {place: draw.mask for place, draw in enumerate(draws) if draw.mask}
+
+    async def tokens(self) -> list[list[Sample]]:
+        step, guided = self._step, self._masks
         shape, start = step.shape, max(self._free_at, step.oldest_arrival)
         load = shape.decodes, shape.context
-        guided = {place: draw.mask for place, draw in enumerate(step.draws) if draw.mask}
         repeats = shape.repeats > 1 and not guided
         steps = await self._repeat(start, load, shape.repeats) if repeats else 1
         self._free_at = start + self._profile.step_time(shape, self._block_size, steps)

@@ -1,38 +1,27 @@
 """A Hugging Face model whose attention reads and writes our pages."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from worker.engine.step import Work
-from worker.runners.torch.attention import PagedBatch, paged_attention
-from worker.runners.torch.cpu.decoder import FusedDecoder, can_fuse
+from worker.runners.torch.attention import PagedBatch
+from worker.runners.torch.cpu import decoder as cpu
+from worker.runners.torch.device import choose_device
+from worker.runners.torch.llama import is_llama_shaped
+from worker.runners.torch.loading import load_module
 from worker.settings import WorkerOptions
 
 if TYPE_CHECKING:
-    from worker.runners.torch.gpu.batch import KernelBatch
     from worker.runners.torch.gpu.steps import KernelSteps
 
-# Other families may load and then be quietly wrong (capped scores, recurrent state, windows
-# that only their mask knows of). Each one listed is tested against plain transformers.
-ARCHITECTURES = (
-    "gemma3_text",
-    "gpt2",
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-)
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-ATTENTION = "prefixgate"
 HOST_CACHE_BYTES = 2 * 2**30
 
-AttentionInterface.register(ATTENTION, paged_attention)
+Decoder = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
+"""Runs the model on tokens at positions, keeps the logits of some, and attends through a batch."""
 
 
 class PagedModel:
@@ -42,25 +31,28 @@ class PagedModel:
         self, options: WorkerOptions, module: Any = None, kernel: bool | None = None
     ) -> None:
         """Checks bring their own `module`, and say whether to take the GPU path on any device."""
-        self.device = _choose_device(options.device)
-        self.module = _load(options, self.device) if module is None else module
+        self.device = choose_device(options.device)
+        self.module = load_module(options, self.device) if module is None else module
         self._options = options
+        kernel = self.device.type == "cuda" if kernel is None else kernel
+        self._decoder = self._choose_decoder(kernel, may_take_weights=module is None)
+        self.drawn = torch.zeros(options.max_running, dtype=torch.long, device=self.device)
+        """The tokens of the step last sampled, which the next one may refer to."""
         page = options.block_size
         tokens = options.cache_tokens or self._cache_bytes() // self._new_store(1).nbytes
         self.cache_tokens: int = tokens - tokens % page
         if not self.cache_tokens:
             raise ValueError(f"The cache must hold a page of {page} tokens.")
-        kernel = self.device.type == "cuda" if kernel is None else kernel
         # A graph's padding writes to a spare page after the cache's own.
         self.store = self._new_store(self.cache_tokens + (page if kernel else 0))
         self.kernel_steps = self._kernel_steps(self.store) if kernel else None
         if self.kernel_steps:
             self.kernel_steps.capture()
-        fuse = module is None and not kernel and can_fuse(self.module)
-        self._fused = FusedDecoder(self.module, options.sliding_window) if fuse else None
 
     def forward(self, batch: list[Work]) -> Tensor:
-        """Compute a step. Returns a row of float32 logits for each work that yields a token."""
+        """Compute a step: a row of float32 logits for each work that yields a token.
+
+        The next step may overwrite them."""
         if self.kernel_steps:
             return self.kernel_steps.forward(batch)
         paged = PagedBatch(batch, self.store, self._options.block_size, self._options.sink_tokens)
@@ -68,21 +60,31 @@ class PagedModel:
         positions = [at for work in batch for at in range(work.start, work.end)]
         last = [paged.offsets[i + 1] - 1 for i, work in enumerate(batch) if work.yields_token]
         tensor = partial(torch.tensor, dtype=torch.long, device=self.device)
-        run = self._fused or self._logits
-        return run(tensor(tokens), tensor(positions), tensor(last), paged).float()
+        return self._logits(tensor(tokens), tensor(positions), tensor(last), paged).float()
 
-    def _logits(
-        self, tokens: Tensor, positions: Tensor, last: Tensor, paged: "PagedBatch | KernelBatch"
-    ) -> Tensor:
+    def _logits(self, tokens: Tensor, positions: Tensor, last: Tensor, batch: Any) -> Tensor:
+        tokens = torch.where(tokens < 0, self.drawn[(~tokens).clamp(min=0)], tokens)
+        return self._decoder(tokens, positions, last, batch)
+
+    def _choose_decoder(self, kernel: bool, may_take_weights: bool) -> Decoder:
+        if kernel and is_llama_shaped(self.module.config):
+            from worker.runners.torch.gpu.decoder import KernelDecoder  # A CPU needs no Triton.
+
+            return KernelDecoder(self.module, self._options.sliding_window)
+        if not kernel and may_take_weights and cpu.can_fuse(self.module):
+            return cpu.FusedDecoder(self.module, self._options.sliding_window)
+        return self._plain_decoder
+
+    def _plain_decoder(self, tokens: Tensor, positions: Tensor, last: Tensor, batch: Any) -> Tensor:
         logits: Tensor = self.module(
             input_ids=tokens[None],
             position_ids=positions[None],
             logits_to_keep=last,
             use_cache=False,
-            paged_batch=paged,
+            paged_batch=batch,
             window_limit=self._options.sliding_window,
         ).logits
-        return logits[0].float()
+        return logits[0]
 
     def _new_store(self, slots: int) -> Tensor:
         config = self.module.config
@@ -93,7 +95,7 @@ class PagedModel:
         return torch.empty(shape, dtype=self.module.dtype, device=self.device)
 
     def _kernel_steps(self, store: Tensor) -> "KernelSteps":
-        from worker.runners.torch.gpu.steps import KernelSteps  # A CPU worker needs no Triton.
+        from worker.runners.torch.gpu.steps import KernelSteps
 
         return KernelSteps(self.module, self._logits, store, self._options)
 
@@ -101,30 +103,3 @@ class PagedModel:
         if self.device.type == "cuda":
             return self._kernel_steps(self._new_store(self._options.block_size)).free_bytes()
         return HOST_CACHE_BYTES
-
-
-def _choose_device(name: str | None) -> torch.device:
-    kinds = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
-    if name and name.partition(":")[0] not in kinds:
-        raise ValueError(f"There is no device {name!r} here. Available: {', '.join(kinds)}.")
-    return torch.device(name or kinds[0])
-
-
-def _load(options: WorkerOptions, device: torch.device) -> Any:
-    if options.dtype not in (None, *DTYPES):
-        raise ValueError(f"Unknown dtype {options.dtype!r}. Choose from: {', '.join(DTYPES)}.")
-    config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
-    if config.model_type not in ARCHITECTURES:
-        raise ValueError(
-            f"{options.model} is a {config.model_type} model. "
-            f"The worker runs: {', '.join(ARCHITECTURES)}."
-        )
-    default = torch.float32 if device.type == "cpu" else "auto"
-    module: Any = AutoModelForCausalLM.from_pretrained(
-        options.model,
-        config=config,
-        dtype=DTYPES[options.dtype] if options.dtype else default,
-        attn_implementation=ATTENTION,
-        trust_remote_code=False,
-    )
-    return module.to(device).eval()

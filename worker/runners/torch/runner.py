@@ -1,16 +1,22 @@
-"""Runs the model on a thread of its own, so that the server answers during a long step."""
+"""Runs the engine's steps in torch."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
 from worker.engine.runner import ModelSpec
+from worker.engine.sampling import Draw
 from worker.engine.step import Sample, Step
+from worker.runners.torch.cpu.floors import floors_by_ranking
 from worker.runners.torch.cpu.memory import keep_freed_memory
+from worker.runners.torch.loading import longest_context, model_window
 from worker.runners.torch.model import PagedModel
-from worker.runners.torch.sampler import sample
+from worker.runners.torch.penalties import Penalties
+from worker.runners.torch.sampler import Sampler
 from worker.runners.torch.stores import Stores
 from worker.settings import WorkerOptions
 
@@ -18,15 +24,22 @@ logger = logging.getLogger(__name__)
 
 
 class TorchRunner:
-    """Computes steps with a Hugging Face model, over KV pages in torch tensors."""
+    """Computes steps with a Hugging Face model, over KV pages in torch tensors.
 
-    def __init__(self, options: WorkerOptions, end_token: int | None) -> None:
-        """`end_token` is the tokenizer's. The model may name more."""
+    Whatever takes time runs on a thread, so that the server answers meanwhile. A CUDA graph is
+    only queued, and the event loop does that itself: a thread would wait for the GIL at each call.
+    """
+
+    def __init__(self, options: WorkerOptions, end_token: int | None, module: Any = None) -> None:
+        """`end_token` is the tokenizer's. The model may name more. Checks bring a `module`."""
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
         # Each thread that calls torch gets OpenMP threads of its own. With more of those than
         # cores they sleep between operations, which halves the speed of decoding.
-        self.model, self.stores = self._thread.submit(_load, options).result()
-        self.spec = _spec(self.model, options, end_token)
+        self.model, self.stores = self._thread.submit(_load, options, module).result()
+        self._sampler = _sampler(self.model, options)
+        steps = self.model.kernel_steps
+        self._only_queues = bool(steps and steps.graphs)
+        self.spec = _spec(self.model, options, end_token, overlaps=self._only_queues)
         logger.info(
             "Loaded %s on %s in %s: a context of %d tokens, a cache of %d",
             options.model,
@@ -36,8 +49,18 @@ class TorchRunner:
             self.spec.cache_tokens,
         )
 
-    async def run(self, step: Step) -> list[list[Sample]]:
-        return [await asyncio.get_running_loop().run_in_executor(self._thread, self._step, step)]
+    async def start(self, step: Step) -> None:
+        if step.shape.copies:
+            await self._on_thread(self.stores.copy, step.shape.copies)
+        await self._call(self._forward, step)
+
+    async def sample(self, draws: list[Draw]) -> None:
+        await self._call(self._sample, draws)
+
+    async def tokens(self) -> list[list[Sample]]:
+        if arrival := self._drawn.arrival:
+            await self._on_thread(arrival.synchronize)
+        return [self._drawn.read()]
 
     def interrupt(self, received_at: float) -> None:
         """No step is repeated here."""
@@ -46,33 +69,60 @@ class TorchRunner:
         self._thread.shutdown()
         self.stores.close()
 
-    def _step(self, step: Step) -> list[Sample]:
-        if step.shape.copies:
-            self.stores.copy(step.shape.copies)
+    async def _call(self, function: Callable[[Any], None], argument: object) -> None:
+        if self._only_queues:
+            function(argument)
+        else:
+            await self._on_thread(function, argument)
+
+    async def _on_thread(self, function: Callable[..., None], *arguments: object) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    def _forward(self, step: Step) -> None:
         with torch.inference_mode():
-            return sample(self.model.forward(step.batch), step.draws)
+            self._logits = self.model.forward(step.batch)
+
+    def _sample(self, draws: list[Draw]) -> None:
+        with torch.inference_mode(), torch.cuda.device_of(self._logits):
+            self._drawn = self._sampler.sample(self._logits, draws)
+            self.model.drawn[: len(draws)] = self._drawn.tokens
 
 
-def _load(options: WorkerOptions) -> tuple[PagedModel, Stores]:
+def _sampler(model: PagedModel, options: WorkerOptions) -> Sampler:
+    vocabulary = model.module.config.vocab_size
+    penalties = Penalties(options.max_running, vocabulary, model.device)
+    if model.device.type == "cpu":
+        return Sampler(penalties, floors_by_ranking)
+    from worker.runners.torch.gpu.floors import floors_by_search
+
+    with torch.cuda.device(model.device):  # Compile it now, and not under the first request.
+        ones = torch.ones(1, vocabulary, device=model.device)
+        floors_by_search(ones, ones[:, :1], ones[:, :1])
+    return Sampler(penalties, floors_by_search)
+
+
+def _load(options: WorkerOptions, module: Any) -> tuple[PagedModel, Stores]:
     if options.threads:
         torch.set_num_threads(options.threads)
-    model = PagedModel(options)
+    model = PagedModel(options, module)
     if model.device.type == "cpu":
         keep_freed_memory()
         model.store.zero_()  # Its first use would otherwise wait for the kernel, page by page.
     return model, Stores(model.store, options)
 
 
-def _spec(model: PagedModel, options: WorkerOptions, end_token: int | None) -> ModelSpec:
+def _spec(
+    model: PagedModel, options: WorkerOptions, end_token: int | None, overlaps: bool
+) -> ModelSpec:
     config = model.module.config
-    longest = min(config.max_position_embeddings, model.cache_tokens)
+    longest = min(longest_context(config), model.cache_tokens)
     if options.context_tokens and options.context_tokens > longest:
         raise ValueError(f"The model and its cache allow a context of at most {longest} tokens.")
     named = model.module.generation_config.eos_token_id
     ends = [end_token, *(named if isinstance(named, list) else [named])]
-    all_slide = set(getattr(config, "layer_types", None) or ()) <= {"sliding_attention"}
     return ModelSpec(
-        window=getattr(config, "sliding_window", None) if all_slide else None,
+        overlaps=overlaps,
+        window=model_window(config),
         context_tokens=options.context_tokens or longest,
         cache_tokens=model.cache_tokens,
         vocabulary=config.vocab_size,

@@ -1,123 +1,140 @@
-"""From logits to tokens, for a whole batch at once and with one transfer to the host.
+"""From logits to tokens, for a whole batch at once and without waiting for the device.
 
 Each row has its own random number, and no operation mixes rows, so a seeded row gets the
 same token whatever else is in the batch.
 """
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engine.sampling import Draw, Sampling
+from worker.engine.sampling import Draw
 from worker.engine.step import Sample
+from worker.runners.torch.device import columns, upload
+from worker.runners.torch.penalties import Penalties
 
 GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
+Floors = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From probabilities, and columns of top-k and top-p, to the least probability that each row keeps.
 
-def sample(logits: Tensor, draws: list[Draw]) -> list[Sample]:
-    """A token for each row. Logprobs are the model's own, before penalties and temperature."""
-    if not draws:
-        return []
-    adjusted = _adjust(logits, draws) if any(map(_is_adjusted, draws)) else logits
-    tokens = _choose(adjusted, draws)
-    if all(draw.sampling.alternatives is None for draw in draws):
-        return [Sample(token) for token in tokens.tolist()]
-    return _with_logprobs(logits, tokens, [draw.sampling.alternatives for draw in draws])
+Tokens that tie at it all stay, so their order never matters. A top-k of 0 is no limit."""
 
 
-def _is_adjusted(draw: Draw) -> bool:
-    return bool(draw.shifts or draw.seen or draw.mask)
+class Drawn:
+    """A step's tokens, on their way to the host in one copy."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, draws: list[Draw]) -> None:
+        self.tokens = tokens
+        self._wanted = [draw.sampling.alternatives for draw in draws]
+        plain = self._wanted.count(None) == len(draws)
+        table = tokens if plain else _with_logprobs(logits, tokens, self._wanted)
+        self._table = table.to("cpu", non_blocking=True)
+        self.arrival = (
+            torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
+        )
+        """On a GPU, the event to wait for before `read`."""
+
+    def read(self) -> list[Sample]:
+        if self._table.dim() == 1:
+            return [Sample(token) for token in self._table.tolist()]
+        samples = []
+        for (token, logprob, *rest), count in zip(self._table.tolist(), self._wanted, strict=True):
+            alternatives = zip(map(int, rest[: count or 0]), rest[len(rest) // 2 :], strict=False)
+            samples.append(Sample(int(token), logprob, tuple(alternatives)))
+        return samples
 
 
-def _adjust(logits: Tensor, draws: list[Draw]) -> Tensor:
-    logits = logits.to(torch.float32, copy=True)
-    _penalise_repeats(logits, draws)
-    shifts = [(row, *shift) for row, draw in enumerate(draws) for shift in draw.shifts.items()]
-    if shifts:
-        rows, tokens, amounts = map(list, zip(*shifts, strict=True))
-        logits[rows, tokens] += logits.new_tensor(amounts)
-    _obey_grammars(logits, draws)
-    return logits
+class Sampler:
+    """Draws a token for each row of a step's logits."""
+
+    def __init__(self, penalties: Penalties, floors: Floors) -> None:
+        self._penalties, self._floors = penalties, floors
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> Drawn:
+        """Logprobs are the model's own, before penalties and temperature."""
+        adjusted = logits
+        for needed, adjust in (
+            ([draw.sampling.penalizes for draw in draws], self._penalties.applied),
+            ([draw.sampling.logit_bias or draw.banned for draw in draws], _biased),
+            ([draw.mask for draw in draws], _masked),
+        ):
+            if any(needed):
+                index, some = _subset(draws, needed, logits.device)
+                adjusted = adjusted.index_copy(0, index, adjust(adjusted[index], some))
+        return Drawn(logits, self._choose(adjusted, draws), draws)
+
+    def _choose(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        random = [draw.sampling.temperature >= GREEDY_BELOW for draw in draws]
+        if not any(random):
+            return logits.argmax(1)
+        if all(random):
+            return self._draw(logits, draws)
+        index, some = _subset(draws, random, logits.device)
+        return logits.argmax(1).index_copy_(0, index, self._draw(logits[index], some))
+
+    def _draw(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        """After temperature come top-k, top-p and min-p, in that order."""
+        size, asked = logits.shape[1], [draw.sampling for draw in draws]
+        settings = [
+            (draw.uniform, p.temperature, p.top_k if 0 < p.top_k < size else 0, p.top_p, p.min_p)
+            for draw, p in zip(draws, asked, strict=True)
+        ]
+        uniform, temperature, top_k, top_p, min_p = columns(settings, logits.device)
+        weights = (logits / temperature).softmax(1)
+        if any(p.top_k > 0 or p.top_p < 1 for p in asked):
+            weights.masked_fill_(weights < self._floors(weights, top_k, top_p), 0)
+        if any(p.min_p for p in asked):
+            weights.masked_fill_(weights < min_p * weights.amax(1, keepdim=True), 0)
+        return _pick(weights, uniform)
 
 
-def _penalise_repeats(logits: Tensor, draws: list[Draw]) -> None:
-    known = {row: np.unique(draw.seen) for row, draw in enumerate(draws) if draw.seen}
-    if not known:
-        return
-    places = [np.repeat(list(known), [len(each) for each in known.values()])]
-    places.append(np.concatenate(list(known.values())))
-    rows, tokens = torch.as_tensor(np.stack(places), dtype=torch.long, device=logits.device)
-    penalties = [draw.sampling.repetition_penalty for draw in draws]
-    seen, penalty = logits[rows, tokens], logits.new_tensor(penalties)[rows]
-    logits[rows, tokens] = torch.where(seen > 0, seen / penalty, seen * penalty)
+def _subset(
+    draws: list[Draw], chosen: Sequence[object], device: torch.device
+) -> tuple[Tensor, list[Draw]]:
+    rows = [row for row, each in enumerate(chosen) if each]
+    return upload(np.array(rows), device), [draws[row] for row in rows]
 
 
-def _obey_grammars(logits: Tensor, draws: list[Draw]) -> None:
-    masks = {row: draw.mask for row, draw in enumerate(draws) if draw.mask}
-    if not masks:
-        return
-    packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8)
+def _biased(logits: Tensor, draws: list[Draw]) -> Tensor:
+    size = logits.shape[1]
+    shifts: dict[int, float] = {}
+    for row, draw in enumerate(draws):
+        own = draw.sampling.logit_bias | dict.fromkeys(draw.banned, -np.inf)
+        shifts |= {row * size + token: shift for token, shift in own.items()}
+    cells = upload(np.array(list(shifts)), logits.device)
+    amounts = upload(np.array(list(shifts.values()), np.float32), logits.device)
+    return logits.view(-1).index_add_(0, cells, amounts).view_as(logits)
+
+
+def _masked(logits: Tensor, draws: list[Draw]) -> Tensor:
+    packed = np.frombuffer(bytearray().join(draw.mask or b"" for draw in draws), np.uint8)
     places = torch.arange(8, dtype=torch.uint8, device=logits.device)
-    bits = (packed.to(logits.device)[:, None] >> places) & 1
-    forbidden = bits.view(len(masks), -1)[:, : logits.shape[1]] == 0
-    logits[list(masks)] = logits[list(masks)].masked_fill_(forbidden, -torch.inf)
+    bits = (upload(packed, logits.device)[:, None] >> places) & 1
+    return logits.masked_fill_(bits.view(len(draws), -1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 
-def _choose(logits: Tensor, draws: list[Draw]) -> Tensor:
-    rows = [row for row, draw in enumerate(draws) if draw.sampling.temperature >= GREEDY_BELOW]
-    if len(rows) == len(draws):
-        return _draw(logits, draws)
-    tokens = logits.argmax(1)
-    if rows:
-        tokens[rows] = _draw(logits[rows], [draws[row] for row in rows])
-    return tokens
+def _pick(weights: Tensor, uniform: Tensor) -> Tensor:
+    """The token at which each row's running sum reaches `uniform` of its total."""
+    # Sums of integers are exact. A GPU rounds those of floats differently from one token to the
+    # next, so that a token of no weight could be picked.
+    cumulative = (weights * 2**50).long().cumsum(1)
+    goal = (uniform.double() * cumulative[:, -1:]).ceil().long()
+    # The clamp is for logits gone NaN.
+    return torch.searchsorted(cumulative, goal)[:, 0].clamp(max=weights.shape[1] - 1)
 
 
-def _draw(logits: Tensor, draws: list[Draw]) -> Tensor:
-    cumulative = _weights(logits.float(), [draw.sampling for draw in draws]).cumsum(1)
-    # A draw in (0, 1] never lands on a token of no weight. The clamp is for logits gone NaN.
-    uniform = cumulative.new_tensor([[draw.uniform] for draw in draws])
-    tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:])
-    return tokens[:, 0].clamp(max=logits.shape[1] - 1)
-
-
-def _weights(logits: Tensor, asked: list[Sampling]) -> Tensor:
-    """Probabilities after top-k, top-p and min-p, in that order. They need not sum to one."""
-    weights = (logits / logits.new_tensor([[p.temperature] for p in asked])).softmax(1)
-    if rows := [row for row, p in enumerate(asked) if p.top_k > 0 or p.top_p < 1 or p.min_p]:
-        limited = weights[rows]
-        weights[rows] = limited * (limited >= _least_kept(limited, [asked[row] for row in rows]))
-    return weights
-
-
-def _least_kept(weights: Tensor, asked: list[Sampling]) -> Tensor:
-    """A floor for each row. Tokens that tie at it all stay, so their order never matters."""
-    vocabulary = weights.shape[1]
-    ranked = [
-        min(p.top_k, vocabulary) if p.top_k > 0 else vocabulary * (p.top_p < 1) for p in asked
-    ]
-    best = weights.topk(max(*ranked, 1)).values
-    top_k = torch.tensor(ranked, device=weights.device)[:, None]
-    top_p, min_p = weights.new_tensor([[p.top_p, p.min_p] for p in asked]).split(1, dim=1)
-    cumulative = best.cumsum(1)
-    total = cumulative.gather(1, (top_k - 1).clamp(min=0))
-    last = (cumulative < top_p * total).sum(1, keepdim=True)
-    return torch.maximum(best.gather(1, last) * (top_k > 0), min_p * best[:, :1])
-
-
-def _with_logprobs(logits: Tensor, tokens: Tensor, wanted: list[int | None]) -> list[Sample]:
+def _with_logprobs(logits: Tensor, tokens: Tensor, wanted: list[int | None]) -> Tensor:
+    """Rows of: the token, its logprob, the likeliest tokens, and theirs."""
     counts = {row: count for row, count in enumerate(wanted) if count is not None}
-    rows, width = list(counts), min(max(counts.values()), logits.shape[1])
-    logprobs = logits[rows].float().log_softmax(1).clamp(min=LOWEST_LOGPROB)
-    top = logprobs.topk(width)
-    # One table, for one transfer. float32 is exact for token ids below 2**24.
-    table = logprobs.new_zeros(len(wanted), 2 + 2 * width)
-    table[:, 0] = tokens
+    rows = upload(np.array(list(counts)), logits.device)
+    logprobs = logits[rows].log_softmax(1).clamp(min=LOWEST_LOGPROB)
+    top = logprobs.topk(min(max(counts.values()), logits.shape[1]))
+    table = logprobs.new_zeros(len(wanted), 2 + 2 * top.values.shape[1])
+    table[:, 0] = tokens  # float32 is exact for token ids below 2**24.
     own = logprobs.gather(1, tokens[rows, None])
-    table[rows, 1:] = torch.cat([own, top.indices.float(), top.values], dim=1)
-    samples = []
-    for (token, logprob, *rest), count in zip(table.tolist(), wanted, strict=True):
-        alternatives = list(zip(map(int, rest[:width]), rest[width:], strict=True))
-        samples.append(Sample(int(token), logprob, alternatives[: count or 0]))
-    return samples
+    table[:, 1:].index_copy_(0, rows, torch.cat([own, top.indices.float(), top.values], dim=1))
+    return table

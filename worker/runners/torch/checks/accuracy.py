@@ -9,12 +9,16 @@ from torch import Tensor
 from worker.engine.step import Work
 from worker.runners.torch.attention import PagedBatch
 from worker.runners.torch.checks.shapes import Shape
+from worker.runners.torch.cpu.floors import floors_by_ranking
 from worker.runners.torch.gpu.batch import KernelBatch
-from worker.runners.torch.gpu.kernel import KernelLayout
+from worker.runners.torch.gpu.floors import floors_by_search
+from worker.runners.torch.gpu.layout import KernelLayout
+from worker.runners.torch.gpu.tables import DeviceTables
 from worker.runners.torch.model import PagedModel
 
 ATTENTION_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 0.02}
 LOGIT_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 0.1}  # Rounding adds up over the layers.
+FLOOR_LIMIT = 1e-3
 
 
 class Check(NamedTuple):
@@ -33,30 +37,47 @@ def checks(shape: Shape, module: Any) -> Iterator[Check]:
             error = max(_attention_error(shape, batch, dtype, window) for batch in _steps(shape))
             yield Check(f"kernel: {name}, {dtype}", error, ATTENTION_LIMITS[dtype])
     expected = _logits(shape, PagedModel(shape.options(), module, kernel=False))
-    for name, eager in (("kernel", True), ("graphs", False)):
+    # Without a GPU no graph is captured, and only the padding to a graph's size is checked.
+    for name, eager in (
+        ("kernel", True),
+        ("graphs" if shape.device == "cuda" else "padded", False),
+    ):
         got = _logits(shape, PagedModel(shape.options(eager=eager), module, kernel=True))
         yield Check(f"{name}: logits", _error(got, expected), LOGIT_LIMITS[shape.dtype])
+    yield Check("top-k and top-p", _floor_error(expected), FLOOR_LIMIT)
 
 
 def _steps(shape: Shape) -> list[list[Work]]:
-    """Chunks, then chunks beside a decode, then decodes that need padding, then one alone."""
-    end = shape.prompt_tokens
+    """Chunks, a chunk beside a decode, decodes of which two share a prefix, and one alone."""
+    end, page = shape.prompt_tokens, shape.options().block_size
 
     def part(prompt: Work, start: int, stop: int, length: int) -> Work:
         return Work(prompt.tokens[start:stop], start, prompt.pages, stop == length)
 
     a, b, c = shape.prompts(3)
+    forked = (end - 3) // page
+    fork = Work(c.tokens[:1], forked * page, a.pages[:forked] + c.pages[-1:])
     return [
-        [part(a, 0, end - 3, end - 3), part(b, 0, end // 2, end - 1)],
-        [part(a, end - 3, end - 2, end - 2), part(b, end // 2, end - 1, end - 1), part(c, 0, 5, 5)],
-        [part(a, end - 2, end - 1, end - 1), part(b, end - 1, end, end), part(c, 5, 6, 6)],
+        [part(a, 0, end - 3, end - 3), part(b, 0, 5, end - 1)],
+        [part(a, end - 3, end - 2, end - 2), part(b, 5, end - 1, end - 1), part(c, 0, 5, 5)],
+        [part(a, end - 2, end - 1, end - 1), part(b, end - 1, end, end), part(c, 5, 6, 6), fork],
         [part(a, end - 1, end, end)],
     ]
 
 
+def _floor_error(logits: Tensor) -> float:
+    """The most probability that one way keeps and the other drops."""
+    weights = (3 * logits[:3]).softmax(1)
+    top_k, top_p = weights.new_tensor([[40, 1], [0, 0.9], [100, 0.5]]).split(1, dim=1)
+    got, expected = (
+        weights >= way(weights, top_k, top_p) for way in (floors_by_search, floors_by_ranking)
+    )
+    return float((weights * (got != expected)).sum(1).max())
+
+
 def _logits(shape: Shape, model: PagedModel) -> Tensor:
     model.store.fill_(torch.nan)  # Reading an unwritten slot must show.
-    return torch.cat([model.forward(batch) for batch in _steps(shape)])
+    return torch.cat([model.forward(batch).clone() for batch in _steps(shape)])
 
 
 def _attention_error(
@@ -70,9 +91,35 @@ def _attention_error(
     tokens = sum(work.end - work.start for work in batch)
     query, (key, value) = noise(tokens, shape.heads), noise(2, tokens, shape.key_heads)
     plain = PagedBatch(batch, store.clone(), page)
-    kernel = KernelBatch.upload(batch, KernelLayout(store, page, shape.heads))
     arguments = (0, query, key, value, size**-0.5, window)
-    return _error(kernel.attend(*arguments), plain.attend(*arguments))
+    got = kernel_attention(KernelLayout(store, page, shape.heads), batch, *arguments)
+    return _error(got, plain.attend(*arguments))
+
+
+def lone_batch(layout: KernelLayout, works: list[Work]) -> KernelBatch:
+    """A step that follows no other."""
+    tables = DeviceTables(len(works), max(len(work.pages) for work in works), layout.store.device)
+    batch = KernelBatch(layout, tables, sum(len(work.tokens) for work in works), len(works))
+    batch.load(works)
+    return batch
+
+
+def kernel_attention(
+    layout: KernelLayout,
+    works: list[Work],
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+) -> Tensor:
+    """As `PagedBatch.attend`. The kernel has its own order of tokens, which their slots tell."""
+    batch, size = lone_batch(layout, works), layout.block_size
+    slots = [w.pages[at // size] * size + at % size for w in works for at in range(w.start, w.end)]
+    order = torch.tensor([slots.index(slot) for slot in batch.on_device.slots.tolist()])
+    query, key, value = (each[order].to(layout.store.device) for each in (query, key, value))
+    return batch.attend(layer, query, key, value, scale, window)[order.argsort()]
 
 
 def _error(got: Tensor, expected: Tensor) -> float:

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from worker.engine.step import Work
-from worker.runners.torch.model import ATTENTION
+from worker.runners.torch.loading import ATTENTION
 from worker.settings import WorkerOptions
 
 
@@ -26,7 +26,9 @@ class Shape:
     vocabulary: int = 128_256
     prompt_tokens: int = 1024
     answer_tokens: int = 64
-    batches: tuple[int, ...] = (1, 8, 32)
+    batches: tuple[int, ...] = (1, 8, 32, 128)
+    shared_tokens: int = 8192
+    """The prefix that requests have in common, where they have one."""
     step_tokens: int = 2048
     device: str = "cuda"
     dtype: torch.dtype = torch.bfloat16
@@ -45,7 +47,7 @@ class Shape:
             num_attention_heads=self.heads,
             num_key_value_heads=self.key_heads,
             vocab_size=self.vocabulary,
-            max_position_embeddings=self.context,
+            max_position_embeddings=self.shared_tokens + self.context,
             initializer_range=self.hidden**-0.5,  # So that a wrong key shows at any width.
         )
         torch.manual_seed(0)
@@ -60,6 +62,7 @@ class Shape:
         sizes = {"step_tokens": self.step_tokens, "max_running": max(self.batches)}
         options = WorkerOptions.model_validate({"model": "random", "device": self.device, **sizes})
         tokens = options.max_running * self.pages_each(options.block_size) * options.block_size
+        tokens += self.shared_tokens
         return options.model_copy(update={"cache_tokens": tokens, **changes})
 
     def pages_each(self, block_size: int) -> int:
@@ -88,7 +91,8 @@ SHAPES = {
         prompt_tokens=20,
         answer_tokens=3,
         batches=(4,),
-        step_tokens=64,
+        shared_tokens=32,
+        step_tokens=32,
         device="cpu",
         dtype=torch.float32,
     ),

@@ -1,4 +1,4 @@
-"""Tokens a second: ours, transformers' continuous batching, and what memory bandwidth allows."""
+"""Tokens a second: ours, transformers' continuous batching, and what the device allows."""
 
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -14,7 +14,8 @@ from worker.runners.torch.model import PagedModel
 
 REPEATS = 2  # The last counts. The first compiles and warms up.
 COPY_BYTES = {"cuda": 2**30, "cpu": 2**24}
-COPIES = 10
+MATRIX_SIDE = {"cuda": 8192, "cpu": 512}
+TIMED_CALLS = 10
 
 
 class Speed(NamedTuple):
@@ -53,12 +54,28 @@ def _baseline(shape: Shape, module: Any) -> list[Speed]:
 def bandwidth(device: str) -> float:
     """Bytes read and written a second in a large copy."""
     source, target = torch.zeros((2, COPY_BYTES[device]), dtype=torch.uint8, device=device)
-    target.copy_(source)[0].item()  # Reading a value waits for the device.
+    return 2 * COPY_BYTES[device] / _seconds_each(lambda: target.copy_(source))
+
+
+def matrix_rate(shape: Shape) -> float:
+    """Operations a second in a large matrix product."""
+    side = MATRIX_SIDE[shape.device]
+    left, right = torch.randn((2, side, side), dtype=shape.dtype, device=shape.device)
+    return 2 * side**3 / _seconds_each(lambda: left @ right.T)
+
+
+def _seconds_each(call: Callable[[], torch.Tensor]) -> float:
+    call().view(-1)[0].item()  # Reading a value waits for the device.
     began = perf_counter()
-    for _ in range(COPIES):
-        target.copy_(source)
-    target[0].item()
-    return 2 * COPIES * COPY_BYTES[device] / (perf_counter() - began)
+    [call() for _ in range(TIMED_CALLS)][-1].view(-1)[0].item()
+    return (perf_counter() - began) / TIMED_CALLS
+
+
+def prefill_limit(shape: Shape, module: Any, operations_a_second: float) -> float:
+    """A token meets each weight of the layers, and on average half of its prompt's tokens."""
+    weights: int = sum(parameter.numel() for parameter in module.model.layers.parameters())
+    attention = shape.layers * shape.hidden * shape.prompt_tokens
+    return operations_a_second / (2 * (weights + attention))
 
 
 def decode_limit(shape: Shape, module: Any, sequences: int, bytes_a_second: float) -> float:
@@ -83,7 +100,7 @@ def _time_ours(shape: Shape, model: PagedModel, prompts: list[Work]) -> Speed:
         pairs = zip(batch, tokens, strict=True)
         return [Work([token], work.end, work.pages) for work, token in pairs]
 
-    together, decodes = shape.step_tokens // shape.prompt_tokens, []
+    together, decodes = max(shape.step_tokens // shape.prompt_tokens, 1), []
     began = perf_counter()
     for first in range(0, len(prompts), together):
         decodes += step(prompts[first : first + together])

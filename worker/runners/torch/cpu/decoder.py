@@ -5,34 +5,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worker.runners.torch.attention import PagedBatch, narrowest
+from worker.runners.torch.attention import PagedBatch
+from worker.runners.torch.llama import is_llama_shaped, layer_window, side_by_side
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 USUAL_ROWS = 16
 _onednn: Any = torch.ops.mkldnn
+_PRIVATE = ("_reorder_linear_weight", "_linear_pointwise", "_is_mkldnn_bf16_supported")
+"""Without any of these, the model runs as transformers has it."""
 
 
 def can_fuse(module: Any) -> bool:
-    config = module.config
-    if module.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+    if not all(hasattr(_onednn, name) for name in _PRIVATE):
         return False
     if module.dtype == torch.bfloat16 and not _onednn._is_mkldnn_bf16_supported():
         return False
-    return (
-        module.dtype != torch.float16
-        and config.model_type in FAMILIES
-        and config.hidden_act == "silu"
-    )
+    return module.dtype != torch.float16 and is_llama_shaped(module.config)
 
 
 class PackedLinear:
     """Linear layers side by side, as one product. It takes their weights from them."""
 
     def __init__(self, *layers: Any) -> None:
-        weight = torch.cat([layer.weight.detach() for layer in layers])
+        weight, self._bias = side_by_side(*layers)
         self._weight = _onednn._reorder_linear_weight(weight, USUAL_ROWS)
-        biased = layers[0].bias is not None
-        self._bias = torch.cat([layer.bias.detach() for layer in layers]) if biased else None
         for layer in layers:
             layer.weight = None
 
@@ -69,8 +64,7 @@ class Layer:
             attention.head_dim,
         )
         self._heads = config.num_attention_heads, config.num_key_value_heads
-        sliding = config.sliding_window if config.model_type == "mistral" else None
-        self._window = narrowest(getattr(attention, "sliding_window", sliding), window_limit)
+        self._window = layer_window(attention, window_limit)
         self._before_attention = Norm(module.input_layernorm)
         self._before_mlp = Norm(module.post_attention_layernorm)
         normed = hasattr(attention, "q_norm")

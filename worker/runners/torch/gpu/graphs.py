@@ -1,10 +1,9 @@
-"""Decode steps replayed from CUDA graphs, which saves launching each kernel from Python.
+"""Steps replayed from CUDA graphs, which saves launching each kernel from Python.
 
-A graph repeats the same work on the same addresses. So a step is padded to one of a few sizes,
-its numbers are copied into one buffer, and its logits are read from another.
+A graph repeats the same work on the same addresses. So a step is padded to one of a few counts
+of tokens, its numbers are copied into one buffer, and its logits are read from another.
 """
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -13,66 +12,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worker.engine.step import Work
-from worker.runners.torch.gpu.batch import KernelBatch, PackedStep, pack
-from worker.runners.torch.gpu.kernel import KernelLayout
+from worker.runners.torch.gpu.batch import KernelBatch
+from worker.runners.torch.loading import ropes
 
-Step = Callable[[], object]
-Compute = Callable[[KernelBatch], Tensor]
+Replay = Callable[[], object]
 
 
 def buckets(most: int) -> list[int]:
-    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, most, 16)]
+    """Padding is at most 7 tokens, or an eighth of the step."""
+    sizes = [1, 2, 4, 8]
+    while sizes[-1] < most:
+        sizes.append(sizes[-1] + max(8, 1 << sizes[-1].bit_length() >> 4))
     return [*(size for size in sizes if size < most), most]
 
 
 def can_capture(module: Any) -> bool:
     """Not if Python decides by a tensor's value: which experts to run, or how to scale RoPE."""
     experts = any(hasattr(part, "experts") for part in module.modules())
-    rope = str([getattr(part, "rope_type", "") for part in module.modules()])
-    return not (experts or "dynamic" in rope or "longrope" in rope)
+    by_length = any(rope["rope_type"] in ("dynamic", "longrope") for rope in ropes(module.config))
+    return not (experts or by_length)
 
 
-class DecodeGraphs:
-    def __init__(self, compute: Compute, layout: KernelLayout, config: Any, most: int) -> None:
-        """The store's last page must be spare: padding writes there."""
-        self._compute, self._layout = compute, layout
-        self._buckets = buckets(most)
-        store, size = layout.store, layout.block_size
-        self._padding = Work([0], 0, [store.shape[2] // size - 1])
-        longest_table = math.ceil(config.max_position_embeddings / size)
-        room = len(self._pad([], most).numbers) + most * longest_table
-        self._numbers = store.new_zeros(room, dtype=torch.long)
-        self._logits = store.new_empty((most, config.vocab_size), dtype=torch.float32)
-        capture = _Recorder().capture if store.is_cuda else lambda step: step
-        # Largest first, so that the others fit in the memory that it has used.
-        self._steps = {bucket: capture(self._step(bucket)) for bucket in reversed(self._buckets)}
+class StepGraphs:
+    """A graph for each bucket. `new_batch` makes one with room for a count of tokens."""
 
-    def covers(self, batch: list[Work]) -> bool:
-        decodes = all(work.end - work.start == 1 and work.yields_token for work in batch)
-        return decodes and len(batch) <= self._buckets[-1]
+    def __init__(
+        self,
+        compute: Callable[[KernelBatch], Tensor],
+        new_batch: Callable[[int], KernelBatch],
+        most_tokens: int,
+        logits: Tensor,
+    ) -> None:
+        self._compute, self.logits = compute, logits
+        self._buckets = buckets(most_tokens)
+        capture = _Recorder().capture if logits.is_cuda else lambda step: step
+        # Largest first, so that the others fit in the memory that it has used. A new batch is all
+        # padding, so capturing writes to no real page.
+        batches = [new_batch(bucket) for bucket in reversed(self._buckets)]
+        self._graphs = [(batch, capture(partial(self._run, batch))) for batch in batches][::-1]
 
-    def forward(self, batch: list[Work]) -> Tensor:
-        bucket = self._buckets[bisect_left(self._buckets, len(batch))]
-        self._load(batch, bucket)
-        self._steps[bucket]()
-        return self._logits[: len(batch)].clone()  # The next step overwrites the buffer.
-
-    def _step(self, bucket: int) -> Step:
-        """Leaves only padding in the buffer, so that capturing the step writes to no real page."""
-        return partial(self._run, KernelBatch(self._load([], bucket), self._layout))
+    def fitting(self, tokens: int) -> tuple[KernelBatch, Replay]:
+        """Load the batch, then call the other. The first rows of `logits` are then the step's."""
+        return self._graphs[bisect_left(self._buckets, tokens)]
 
     @torch.no_grad()
     def _run(self, batch: KernelBatch) -> None:
-        self._logits[: len(batch.tokens)].copy_(self._compute(batch))
-
-    def _load(self, batch: list[Work], bucket: int) -> PackedStep:
-        numbers, sizes = self._pad(batch, bucket)
-        self._numbers[: len(numbers)].copy_(numbers)
-        return PackedStep(self._numbers, sizes)
-
-    def _pad(self, batch: list[Work], bucket: int) -> PackedStep:
-        return pack(batch + [self._padding] * (bucket - len(batch)), self._layout)
+        self.logits[: len(batch.on_device.last)].copy_(self._compute(batch))
 
 
 class _Recorder:
@@ -82,11 +67,13 @@ class _Recorder:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
-    def capture(self, step: Step) -> Step:
+    def capture(self, step: Replay) -> Replay:
+        graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             step()  # Compiling kernels and setting up cuBLAS cannot be captured.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            graph.capture_begin(self._pool)  # `torch.cuda.graph` would empty the allocator's cache.
             step()
+            graph.capture_end()
+        torch.cuda.synchronize()
         return graph.replay

@@ -1,4 +1,4 @@
-"""Steps computed with the kernel: from a graph where one fits, else call by call."""
+"""Steps computed with the kernels: from a graph where the model allows, else call by call."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,11 @@ from torch import Tensor
 
 from worker.engine.step import Work
 from worker.runners.torch.gpu.batch import KernelBatch
-from worker.runners.torch.gpu.graphs import DecodeGraphs, can_capture
-from worker.runners.torch.gpu.kernel import KernelLayout
-from worker.runners.torch.gpu.memory import free_after, largest_step
+from worker.runners.torch.gpu.graphs import StepGraphs, can_capture
+from worker.runners.torch.gpu.layout import KernelLayout
+from worker.runners.torch.gpu.memory import free_after
+from worker.runners.torch.gpu.tables import DeviceTables
+from worker.runners.torch.loading import model_window
 from worker.settings import WorkerOptions
 
 Logits = Callable[[Tensor, Tensor, Tensor, KernelBatch], Tensor]
@@ -18,34 +20,51 @@ Logits = Callable[[Tensor, Tensor, Tensor, KernelBatch], Tensor]
 
 
 class KernelSteps:
-    """Computes steps with our Triton kernel, and decodes with CUDA graphs.
+    """Computes steps with our Triton kernels. The store's last page must be spare, for padding.
 
     Triton and graphs use the current device, so each method makes that the store's."""
 
     def __init__(self, module: Any, logits: Logits, store: Tensor, options: WorkerOptions) -> None:
         self._module, self._logits, self._options = module, logits, options
-        heads = module.config.num_attention_heads
-        self._layout = KernelLayout(store, options.block_size, heads, options.sink_tokens)
-        self.graphs: DecodeGraphs | None = None
+        config, size = module.config, options.block_size
+        self._layout = KernelLayout(store, size, config.num_attention_heads, options.sink_tokens)
+        pages = -(-min(config.max_position_embeddings, store.shape[2]) // size)
+        self._tables = DeviceTables(options.max_running, pages, store.device)
+        self._shares = not (options.sliding_window or model_window(config))
+        self.graphs: StepGraphs | None = None
 
     def capture(self) -> None:
-        if self._options.eager or not can_capture(self._module):
+        options, store = self._options, self._layout.store
+        if options.eager or not can_capture(self._module):
             return
-        config, most = self._module.config, self._options.max_running
-        with torch.cuda.device_of(self._layout.store):
-            self.graphs = DecodeGraphs(self._compute, self._layout, config, most)
+        shape = (options.max_running, self._module.config.vocab_size)
+        logits = store.new_empty(shape, dtype=torch.float32)
+        with torch.cuda.device_of(store):
+            self.graphs = StepGraphs(self._compute, self._new_batch, options.step_tokens, logits)
 
     def free_bytes(self) -> int:
-        """What a cache may take. This overwrites page 0."""
-        batch = largest_step(self._options, self._module.config.max_position_embeddings)
-        with torch.no_grad():
-            return free_after(lambda: self.forward(batch), self._layout.store.device)
+        """What a cache may take, beside the largest step."""
+        store, batch = self._layout.store, self._new_batch(self._options.step_tokens)
+        with torch.no_grad(), torch.cuda.device_of(store):
+            return free_after(lambda: self._compute(batch).float(), store.device)
 
-    def forward(self, batch: list[Work]) -> Tensor:
+    def forward(self, works: list[Work]) -> Tensor:
+        tokens = sum([len(work.tokens) for work in works])
+        rows = sum([work.yields_token for work in works])
         with torch.cuda.device_of(self._layout.store):
-            if self.graphs and self.graphs.covers(batch):
-                return self.graphs.forward(batch)
-            return self._compute(KernelBatch.upload(batch, self._layout))
+            if self.graphs:
+                batch, replay = self.graphs.fitting(tokens)
+                batch.load(works, self._shares)
+                replay()
+                return self.graphs.logits[:rows]
+            batch = KernelBatch(self._layout, self._tables, tokens, rows)
+            batch.load(works, self._shares)
+            return self._compute(batch).float()
+
+    def _new_batch(self, tokens: int) -> KernelBatch:
+        logits = min(tokens, self._options.max_running)
+        return KernelBatch(self._layout, self._tables, tokens, logits)
 
     def _compute(self, batch: KernelBatch) -> Tensor:
-        return self._logits(batch.tokens, batch.positions, batch.last, batch)
+        step = batch.on_device
+        return self._logits(step.tokens, step.positions, step.last, batch)
