@@ -1,4 +1,4 @@
-"""One router's run: steady chats, while each fault in turn strikes a worker drawn by lot."""
+"""One router's run: steady chats, while each fault in turn strikes the busiest worker."""
 
 import asyncio
 import contextlib
@@ -45,6 +45,11 @@ class _Worker:
             self._process.kill()
         await self._process.wait()
 
+    async def steps_within(self, seconds: float) -> int:
+        before = await self._steps()
+        await asyncio.sleep(seconds)
+        return await self._steps() - before
+
     async def suffer(self, fault: str, seconds: float) -> None:
         if fault == "kill":
             await self.kill()
@@ -58,6 +63,10 @@ class _Worker:
             await self._tell(fault)
             await asyncio.sleep(seconds)
             await self._tell("none")
+
+    async def _steps(self) -> int:
+        async with self._session.get(f"{self.url}/info") as reply:
+            return int((await reply.json())["steps"])
 
     async def _tell(self, fault: str) -> None:
         async with self._session.post(f"{self.url}/fault/{fault}"):
@@ -86,13 +95,14 @@ async def run_chaos(command: str, seconds: float, seed: int) -> dict[str, list[A
                 got = await _ask(session, url, number, streamed)
             return Answer(got == expected, time.monotonic() - began)
 
-        async def strike(worker: _Worker, fault: str) -> None:
-            await asyncio.sleep(seconds / 2)  # For the last one to be taken back.
-            await worker.suffer(fault, seconds)
+        async def strike(fault: str) -> None:
+            """The pause lets the last victim be taken back, and shows which worker has traffic."""
+            steps = await asyncio.gather(*(each.steps_within(seconds / 2) for each in workers))
+            await workers[steps.index(max(steps))].suffer(fault, seconds)
 
         asked: dict[str, list[asyncio.Task[Answer]]] = {fault: [] for fault in FAULTS}
-        for fault, victim in zip(FAULTS, random.choices(workers, k=len(FAULTS)), strict=True):
-            striking = asyncio.create_task(strike(victim, fault))
+        for fault in FAULTS:
+            striking = asyncio.create_task(strike(fault))
             while not striking.done():
                 request = judged(random.randrange(10**6), random.random() < 0.5)
                 asked[fault].append(asyncio.create_task(request))

@@ -162,7 +162,7 @@ async def test_sinks_stay_beside_the_window(models, name, flag):
 
     roomy, tight = await answer(), await answer(cache_tokens=52, host_cache_tokens=200)
     assert [g.tokens for g in tight] == [g.tokens for g in roomy]
-    assert tight[0].output == tight[2].output
+    assert tight[0].tokens == tight[2].tokens
     assert tight[2].cached_tokens == roomy[2].cached_tokens == 28
 
 
