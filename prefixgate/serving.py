@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import resource
+import secrets
 import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 BACKLOG = 16384  # The kernel trims this to its own maximum.
 KEEP_ALIVE = 75  # Outlasts a load balancer's usual 60 s, so the balancer is the one to hang up.
 PORT_ATTEMPTS = 100
+QUIET_PORTS = range(10_000, 32_768)
+"""Below those that the system hands out, which any outgoing connection may take meanwhile."""
 OPEN_FILES = 65536  # A relayed request holds two sockets, and the usual soft limit is 1,024.
 YOUNG_OBJECTS = 50_000  # Between collections. At Python's default, a few requests cause one.
 
@@ -47,9 +50,9 @@ def available_port(host: str, port: int = 0) -> int:
 
 
 def available_ports(host: str, count: int) -> range:
-    """Consecutive free ports."""
+    """Consecutive free ports, for servers that are yet to start."""
     for _ in range(PORT_ATTEMPTS):
-        first = available_port(host)
+        first = secrets.choice(QUIET_PORTS[:-count])
         with contextlib.suppress(UserError):
             for port in (ports := range(first, first + count)):
                 available_port(host, port)

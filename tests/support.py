@@ -12,12 +12,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from prefixgate.errors import UserError
 from prefixgate.http_protocol import BoundedProtocol
-from prefixgate.serving import available_port
+from prefixgate.serving import QUIET_PORTS, available_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Below those that the system hands out, so none is taken before its server has started. Each of
-# the test processes begins at a different thousand.
-_PORTS = iter(range(10_000 + os.getpid() % 20 * 1000, 32_768))
+# Each of the test processes begins at a different thousand.
+_PORTS = iter(QUIET_PORTS[os.getpid() % 20 * 1000 :])
 
 
 def free_port():

@@ -14,7 +14,7 @@ import httpx
 
 from prefixgate.commands.worker import flag
 from prefixgate.local.processes import ProcessGroup
-from prefixgate.serving import available_port, available_ports, http_url
+from prefixgate.serving import available_ports, http_url
 from router.settings.gateway import Settings
 from worker.settings import EmulationOptions, WorkerOptions
 
@@ -66,7 +66,7 @@ class _Launcher:
         if not shutil.which("redis-server"):
             say("redis-server is not installed, so the prefix tree stays in the gateway's memory")
             return None
-        port, password = available_port(LOOPBACK), secrets.token_hex(16)
+        (port,), password = available_ports(LOOPBACK, 1), secrets.token_hex(16)
         say(f"Starting Redis on port {port}")
         config = folder / "redis.conf"
         config.write_text(
@@ -80,11 +80,11 @@ class _Launcher:
     def start_workers(self, workers: list[WorkerOptions]) -> list[str]:
         urls = []
         latest: dict[str | None, str] = {}
-        for number, options in enumerate(workers, start=1):
+        ports = available_ports(LOOPBACK, len(workers))
+        for number, (options, port) in enumerate(zip(workers, ports, strict=True), start=1):
             # A worker sizes its cache from the GPU's free memory, so two must not look at once.
             if options.device in latest and str(options.device).startswith("cuda"):
                 self._wait_for(f"{latest[options.device]}/health")
-            port = available_port(LOOPBACK)
             say(f"Starting worker {number} of {len(workers)} on port {port}")
             flags = options.model_dump(exclude_defaults=True) | {"host": LOOPBACK, "port": port}
             self.group.start(f"worker {number}", self._command("worker", flags), NO_PROGRESS_BARS)

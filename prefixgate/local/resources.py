@@ -8,6 +8,8 @@ from worker.settings import WorkerOptions
 
 MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model"]
 OTHER_FORMATS = ["*/*", "consolidated*"]  # The same weights again, for ONNX and other runtimes.
+NATIVE_BFLOAT16 = ("avx512_bf16", "amx_bf16")
+"""With either, it is about twice as fast as float32. Without, it is emulated and slower."""
 
 
 def download(model: str) -> None:
@@ -19,7 +21,11 @@ def download(model: str) -> None:
 def share_machine(options: WorkerOptions, count: int) -> list[WorkerOptions]:
     import torch  # The base install has none.
 
-    return share(options, count, torch.get_num_threads(), torch.cuda.device_count())
+    gpus, can = torch.cuda.device_count(), torch.cpu.get_capabilities()
+    on_cpu = not gpus or options.device == "cpu"
+    if on_cpu and not options.dtype and any(map(can.get, NATIVE_BFLOAT16)):
+        options = options.model_copy(update={"dtype": "bfloat16"})
+    return share(options, count, torch.get_num_threads(), gpus)
 
 
 def share(options: WorkerOptions, count: int, cores: int, gpus: int) -> list[WorkerOptions]:

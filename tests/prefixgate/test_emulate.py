@@ -1,6 +1,8 @@
 import os
 import re
 import signal
+import sys
+from pathlib import Path
 
 import httpx
 import pytest
@@ -62,3 +64,9 @@ def test_a_bad_profile_is_named(capsys, tmp_path, text):
     assert "gpu.json is not a profile" in failure(
         capsys, "worker", "--emulate", f"--profile={file}"
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the range from /proc")
+def test_no_outgoing_connection_can_take_a_chosen_port():
+    lowest = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    assert max(available_ports("127.0.0.1", 8)[-1] for _ in range(50)) < max(lowest, 32_768)

@@ -13,6 +13,8 @@ from router.tokenizer.model import ModelTokenizer
 from tests.router.callers import emulated, smollm
 from tests.support import MODEL, serving
 from tests.worker.support import ModelFreeRunner
+from worker.api.grammars import Grammars
+from worker.api.parameters import read_chat
 from worker.api.reader import RequestReader
 from worker.api.server import build_app
 from worker.engine.runner import ModelSpec
@@ -116,12 +118,24 @@ def marked():
     return SimpleNamespace(tokenizer=ModelTokenizer(hf), hf=hf)
 
 
+@pytest.fixture(scope="module")
+def grammars():
+    return Grammars(smollm().hf, Scripted(smollm().hf).spec)
+
+
 A, B = '{"name": "weather", "arguments": {"city": "Oslo"}}', '{"name": "time", "arguments": {}}'
 P = A.replace("arguments", "parameters")
+TAGGED = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
 SCRIPTS = {
     "<tool_call>": [
         (f"So.<tool_call>\n{A}\n</tool_call>\n<tool_call>{B}</tool_call>", "So.", [WEATHER, TIME]),
         (f"<tool_call>{A}</tool_call>And<tool_call>{B}</tool_call>", "And", [WEATHER, TIME]),
+        (
+            f"<tool_call>\n{TAGGED}\n</tool_call><tool_call><function=time></function>",
+            "",
+            [WEATHER, TIME],
+        ),
+        ("<tool_call><function=unknown></function></tool_call>", None, []),
         ("a <tool b <tool_", None, []),
         ('<tool_call>{"name": "weather", </tool_call>', None, []),
         ('<tool_call>{"name": "unknown"}</tool_call>', None, []),
@@ -150,3 +164,66 @@ async def test_each_models_own_calls_are_read(marked, mark):
             assert await outcome(create, False) == await outcome(create, True) == expected
             assert (await outcome(create, False, tool_choice="none"))[1:] == ([], "stop")
             assert (await outcome(create, True, parallel_tool_calls=False))[1] == calls[:1]
+
+
+async def test_tagged_arguments_take_their_types_from_the_schema(marked):
+    kinds = {"a": "string", "b": "integer", "c": "boolean", "d": ["string", "null"], "e": "array"}
+    schema = {"properties": {name: {"type": kind} for name, kind in kinds.items()}}
+    written = zip(kinds, ["7\n{", "7", "True", "None", '["x"]'], strict=True)
+    marked.hf.chat_template, runner = "<tool_call>", Scripted(marked.hf)
+    tags = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in written)
+    runner.say(f"<tool_call>\n<function=f>\n{tags}</function>\n</tool_call>")
+    async with served(runner, marked.tokenizer) as create:
+        reply = await create(
+            **CHAT, tools=[{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        )
+    arguments = json.loads(reply.choices[0].message.tool_calls[0].function.arguments)
+    assert arguments == {"a": "7\n{", "b": 7, "c": True, "d": None, "e": ["x"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "arguments", "allowed"),
+    [
+        ({"properties": {"a": {}}}, {"a": 1}, True),
+        ({"properties": {"a": {}}}, {"a": 1, "b": 2}, False),
+        ({"properties": {"a": {"items": {"properties": {}}}}}, {"a": [{"b": 2}]}, False),
+        ({"properties": {"a": {}}, "required": ["b"]}, {"a": 1, "b": 2}, True),
+        ({"properties": {"a": {}}, "additionalProperties": True}, {"b": 2}, True),
+        ({"properties": {"a": {"type": "object"}}}, {"a": {"b": 2}}, True),
+        ({"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}, {"a": 1, "b": 2}, True),
+    ],
+)
+async def test_a_forced_call_cannot_invent_arguments(grammars, schema, arguments, allowed):
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    guide = await grammars.guide(read_chat(CHAT | {"tools": tools, "tool_choice": "required"}))
+    guide.mask(smollm().hf.encode(json.dumps({"name": "f", "arguments": arguments})))
+    assert (guide.failure is None) == allowed
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "reasoning", "content"),
+    [
+        (
+            "",
+            "<think>\nIs 1 < 2?\n\nYes.\n</think>\n\nIt is. </think>",
+            "Is 1 < 2?\n\nYes.",
+            "It is. </think>",
+        ),
+        ("<think>\n", "Hm.</think>Yes.", "Hm.", "Yes."),
+        ("<think>\n", "Cut short </th", "Cut short </th", ""),
+        ("<think>\n\n</think>\n\n", " Use <think> tags.", "", " Use <think> tags."),
+        ("", "<thi", "", "<thi"),
+    ],
+)
+async def test_reasoning_has_a_field_of_its_own(marked, template, text, reasoning, content):
+    marked.hf.chat_template, runner = (
+        "{# </think> #}Hi{{ '" + template + "' }}",
+        Scripted(marked.hf),
+    )
+    runner.say(text)
+    async with served(runner, ModelTokenizer(marked.hf)) as create:
+        whole = (await create(**CHAT)).choices[0].message
+        deltas = [chunk.choices[0].delta async for chunk in await create(**CHAT, stream=True)]
+    for parts in ([whole], deltas):
+        assert "".join(getattr(part, "reasoning", "") for part in parts) == reasoning
+        assert "".join(part.content for part in parts) == content

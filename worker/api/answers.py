@@ -4,11 +4,13 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from router.protocol.request import Fields
 from worker.api.calls import CallReader, call_format
 from worker.api.parameters import ChatParameters, Parameters
+from worker.api.reasoning import ReasoningReader, may_reason
 from worker.engine.generation import Delta
 from worker.engine.step import Sample
 from worker.engine.text import token_bytes
@@ -61,14 +63,19 @@ class ChatAnswer(Answer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: str, hf: Any, parameters: Parameters) -> None:
+    def __init__(self, model: str, hf: Any, parameters: Parameters, prompt: Sequence[int]) -> None:
         super().__init__(model, hf, parameters)
+        reasoning = parameters.n if may_reason(hf, parameters) else 0
+        self._reasoning = [ReasoningReader(hf, prompt) for _ in range(reasoning)]
         self._readers: list[CallReader] = []
         if isinstance(parameters, ChatParameters) and (form := call_format(hf, parameters)):
             self._readers = [CallReader(form, parameters) for _ in range(parameters.n)]
 
     def _content(self, index: int, text: str, finish_reason: str | None) -> Fields:
         message: Fields = {} if self._tokens_sent[index] else {"role": "assistant"}
+        if self._reasoning:
+            reasoning, text = self._reasoning[index].feed(text, last=finish_reason is not None)
+            message |= {"reasoning": reasoning} if reasoning else {}
         message["content"] = text
         if self._readers:
             reader = self._readers[index]

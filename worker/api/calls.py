@@ -1,5 +1,6 @@
 """Finds tool calls in an answer's text as it grows."""
 
+import contextlib
 import json
 import re
 import secrets
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from router.protocol.request import Fields
-from worker.api.parameters import ChatParameters, Parameters
+from worker.api.parameters import ChatParameters, Function, Parameters
 
 
 class CallFormat(NamedTuple):
@@ -27,6 +28,12 @@ FORCED = CallFormat(("{",), re.compile(r"[, ]*"), True)
 _BY_TEMPLATE_TEXT = {"<tool_call>": HERMES, "[TOOL_CALLS]": MISTRAL, '"parameters": ': LLAMA}
 # Newer Mistral models write the name ahead of the JSON.
 _NAME_FIRST = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
+# Qwen3-Coder and Qwen3.5 write a call as tags, inside Hermes's.
+_CALL_BEGUN = re.compile(r"\{|<function=")
+_TAGGED_CALL = re.compile(r"<function=([^>\n]+)>(.*?)</function>", re.DOTALL)
+_TAGGED_ARGUMENT = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
+"""Their templates write these as Python does."""
 
 
 class _Written(msgspec.Struct):
@@ -35,14 +42,18 @@ class _Written(msgspec.Struct):
     parameters: msgspec.Raw = msgspec.Raw()
 
 
+def template_source(hf: Any) -> str:
+    template = hf.chat_template
+    return "".join(template.values()) if isinstance(template, dict) else template or ""
+
+
 def call_format(hf: Any, parameters: Parameters) -> CallFormat | None:
     """How calls will be written in this request's answer, or None if it is not read for any."""
     if not (isinstance(parameters, ChatParameters) and parameters.callable_functions):
         return None
     if parameters.guided_by:
         return FORCED if parameters.forces_call else None
-    template = hf.chat_template
-    source = "".join(template.values()) if isinstance(template, dict) else template or ""
+    source = template_source(hf)
     return next((form for text, form in _BY_TEMPLATE_TEXT.items() if text in source), None)
 
 
@@ -51,7 +62,7 @@ class CallReader:
 
     def __init__(self, form: CallFormat, parameters: ChatParameters) -> None:
         self._form = form
-        self._names = {function.name for function in parameters.callable_functions}
+        self._functions = {function.name: function for function in parameters.callable_functions}
         self._parallel = parameters.parallel_tool_calls
         self._held = ""
         self._opened = False
@@ -62,7 +73,7 @@ class CallReader:
         """The content that can be sent now, and the calls that `text` completes."""
         self._held += text
         content, calls = self._take_content(), []
-        while self._opened and ("}" in text or last):
+        while self._opened and ("}" in text or ">" in text or last):
             content += self._take_aside()
             if not (function := self._take_call()):
                 break
@@ -98,7 +109,12 @@ class CallReader:
         """Prose between two calls."""
         start = self._after_joint()
         end = self._held.find(self._form.openers[0], start)
-        if not self.count or self._form.opens_answer or end < 0 or "{" in self._held[start:end]:
+        if (
+            not self.count
+            or self._form.opens_answer
+            or end < 0
+            or _CALL_BEGUN.search(self._held, start, end)
+        ):
             return ""
         aside, self._held = self._held[start:end], self._held[end:]
         return aside
@@ -109,6 +125,12 @@ class CallReader:
 
     def _take_call(self) -> Fields | None:
         start = self._after_joint()
+        if (tagged := _TAGGED_CALL.match(self._held, start)) and tagged[1] in self._functions:
+            self._held = self._held[tagged.end() :]
+            return {
+                "name": tagged[1],
+                "arguments": _untagged(tagged[2], self._functions[tagged[1]]),
+            }
         if named := _NAME_FIRST.match(self._held, start):
             start = named.end()
         try:
@@ -116,7 +138,7 @@ class CallReader:
             name, arguments = _read(self._held[start:end], named[1] if named else None)
         except (ValueError, msgspec.DecodeError, RecursionError):
             return None
-        if name not in self._names or not arguments.startswith("{"):
+        if name not in self._functions or not arguments.startswith("{"):
             return None
         self._held = self._held[end:]
         return {"name": name, "arguments": arguments}
@@ -128,3 +150,27 @@ def _read(text: str, name: str | None) -> tuple[str, str]:
         return name, text
     call = msgspec.json.decode(text, type=_Written)
     return call.name, bytes(call.arguments or call.parameters).decode() or "{}"
+
+
+def _untagged(text: str, function: Function) -> str:
+    """Tagged arguments as JSON. Strings are written bare, so only the schema tells "7" from 7."""
+    schemas, arguments = (function.parameters or {}).get("properties"), {}
+    for name, value in _TAGGED_ARGUMENT.findall(text):
+        schema = schemas.get(name) if isinstance(schemas, dict) else None
+        arguments[name] = value
+        if "string" not in (types := _types(schema)) or (
+            value in ("null", "None") and "null" in types
+        ):
+            with contextlib.suppress(ValueError, RecursionError):
+                arguments[name] = msgspec.json.decode(_JSON_WORDS.get(value, value))
+    return msgspec.json.encode(arguments).decode()
+
+
+def _types(schema: object) -> list[object]:
+    if not isinstance(schema, dict):
+        return []
+    named, others = schema.get("type"), schema.get("anyOf")
+    own = named if isinstance(named, list) else [named]
+    return own + [
+        kind for other in (others if isinstance(others, list) else []) for kind in _types(other)
+    ]

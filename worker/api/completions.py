@@ -41,9 +41,8 @@ class CompletionEndpoint:
             with asked_pins(self.engine, parameters, prompts):
                 hf = self.reader.tokenizer.hf
                 group = GenerationGroup(self.engine, hf, parameters, prompts, received_at, guide)
-                answer = (ChatAnswer if self.chat else TextAnswer)(
-                    self.reader.model, hf, parameters
-                )
+                about = self.reader.model, hf, parameters
+                answer = ChatAnswer(*about, prompts[0]) if self.chat else TextAnswer(*about)
                 reply = _stream if parameters.stream else _send_whole
                 with group:
                     await while_connected(receive, reply(group, answer, send))

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_BYTES = 128 * 1024
 # Given free whitespace, a model can write it until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_EXTENDING = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "$ref"}
+"""Beside `properties`, these may bring further ones."""
 
 
 class Grammars:
@@ -77,7 +79,33 @@ def _call_grammar(parameters: ChatParameters) -> str:
     rules.append("call: " + " | ".join(f"call_{n}" for n in range(len(functions))))
     for n, function in enumerate(functions):
         opening = f'{{"name": {json.dumps(function.name)}, "arguments": '
-        schema = function.parameters or {"additionalProperties": False}
+        schema = _closed(function.parameters or {"properties": {}})
         rules.append(f'call_{n}: {json.dumps(opening)} arguments_{n} "}}"')
         rules.append(f"arguments_{n}: {_json_rule(schema | {'type': 'object'})}")
     return "\n".join(rules)
+
+
+def _closed(schema: Any) -> Any:
+    """Objects that list their properties allow no others, unless they say so.
+
+    JSON Schema's default is the opposite, and lets a model invent arguments until it runs out."""
+    if not isinstance(schema, dict) or "allOf" in schema:  # Its parts each list only some.
+        return schema
+    closed = dict(schema)
+    properties = schema.get("properties")
+    if isinstance(properties, dict) and not schema.keys() & _EXTENDING:
+        required = schema.get("required")
+        unlisted = dict.fromkeys(map(str, required), True) if isinstance(required, list) else {}
+        closed |= {
+            "properties": properties | (unlisted | properties),
+            "additionalProperties": False,
+        }
+    elif properties is not None:
+        return schema
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(named := closed.get(key), dict):
+            closed[key] = {name: _closed(each) for name, each in named.items()}
+    for key in ("items", "prefixItems", "anyOf", "oneOf"):
+        if given := closed.get(key):
+            closed[key] = list(map(_closed, given)) if isinstance(given, list) else _closed(given)
+    return closed

@@ -12,6 +12,7 @@ import numpy as np
 from router.protocol.errors import ApiError, prompt_too_long
 from worker.api.calls import call_format
 from worker.api.parameters import ChatParameters, Parameters, TextParameters, invalid
+from worker.api.reasoning import may_reason
 from worker.engine.generation import Delta, Generation
 from worker.engine.guide import Guide
 from worker.engine.loop import Engine
@@ -38,8 +39,8 @@ class GenerationGroup:
         self._engine = engine
         self._hf = hf
         self._guide = guide
-        # Some models mark a call with special tokens.
-        reads_marks = not guide and call_format(hf, parameters)
+        # Some models mark a call, or their reasoning, with special tokens.
+        reads_marks = not guide and (call_format(hf, parameters) or may_reason(hf, parameters))
         self._skip_special_tokens = parameters.skip_special_tokens and not reads_marks
         self._received_at = received_at
         self._arrived_at = engine.clock()
