@@ -93,17 +93,9 @@ def _time_steps(shape: "Shape", module: Any) -> None:
 
     _free_memory()
     logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # Not in the table.
-    bandwidth, rate = speed.bandwidth(shape.device), speed.matrix_rate(shape)
-    most_prefill = speed.prefill_limit(shape, module, rate)
-    limits = [speed.decode_limit(shape, module, count, bandwidth) for count in shape.batches]
-    print(f"\nTokens/s, and shares of {rate / 1e12:,.0f} TFLOP/s and {bandwidth / 1e9:,.0f} GB/s")
-    print(f"{'':32}{'sequences':>10}{'prefill':>10}{'share':>7}{'decode':>10}{'share':>7}")
-    for name, speeds in speed.contenders(shape, module):
-        for count, (prefill, decode), limit in zip(shape.batches, speeds, limits, strict=True):
-            rates = (
-                f"{prefill:10,.0f}{prefill / most_prefill:7.0%}{decode:10,.0f}{decode / limit:7.0%}"
-            )
-            print(f"{name:32}{count:10}{rates}", flush=True)
+    print()
+    for line in speed.table(shape, module, speed.contenders(shape, module)):
+        print(line, flush=True)
 
 
 def _free_memory() -> None:

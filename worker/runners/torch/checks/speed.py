@@ -1,6 +1,6 @@
 """Tokens a second: ours, transformers' continuous batching, and what the device allows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -13,8 +13,6 @@ from worker.runners.torch.checks.shapes import Shape
 from worker.runners.torch.model import PagedModel
 
 REPEATS = 2  # The last counts. The first compiles and warms up.
-COPY_BYTES = {"cuda": 2**30, "cpu": 2**24}
-MATRIX_SIDE = {"cuda": 8192, "cpu": 512}
 TIMED_CALLS = 10
 
 
@@ -25,15 +23,27 @@ class Speed(NamedTuple):
 
 def contenders(shape: Shape, module: Any) -> Iterator[tuple[str, list[Speed]]]:
     """Each has a speed for each batch. This leaves the module with transformers' attention."""
-    yield "prefixgate", _ours(shape, module, eager=False)
-    yield "prefixgate --eager", _ours(shape, module, eager=True)
+    for name, eager in (("prefixgate", False), ("prefixgate --eager", True)):
+        yield name, time_steps(shape, PagedModel(shape.options(eager=eager), module, kernel=True))
     attention = "flash_attention_2" if is_flash_attn_2_available() else "sdpa"
     module.set_attn_implementation(attention)
     yield f"transformers, {attention}", _baseline(shape, module)
 
 
-def _ours(shape: Shape, module: Any, eager: bool) -> list[Speed]:
-    model = PagedModel(shape.options(eager=eager), module, kernel=True)
+def table(shape: Shape, module: Any, timed: Iterable[tuple[str, list[Speed]]]) -> Iterator[str]:
+    """Each speed beside its share of the device's limit, which is measured first."""
+    bandwidth, rate = _bandwidth(shape), _matrix_rate(shape)
+    most_prefill = _prefill_limit(shape, module, rate)
+    limits = [_decode_limit(shape, module, count, bandwidth) for count in shape.batches]
+    yield f"Tokens/s, and shares of {rate / 1e12:,.2f} TFLOP/s and {bandwidth / 1e9:,.0f} GB/s"
+    yield f"{'':32}{'sequences':>10}{'prefill':>10}{'share':>7}{'decode':>10}{'share':>7}"
+    for name, speeds in timed:
+        for count, (prefill, decode), limit in zip(shape.batches, speeds, limits, strict=True):
+            prefilling = f"{prefill:10,.0f}{prefill / most_prefill:7.0%}"
+            yield f"{name:32}{count:10}{prefilling}{decode:10,.0f}{decode / limit:7.0%}"
+
+
+def time_steps(shape: Shape, model: PagedModel) -> list[Speed]:
     return _each_batch(shape, lambda prompts: _time_ours(shape, model, prompts))
 
 
@@ -51,15 +61,16 @@ def _baseline(shape: Shape, module: Any) -> list[Speed]:
         return _each_batch(shape, lambda prompts: _time_baseline(shape, manager, prompts))
 
 
-def bandwidth(device: str) -> float:
-    """Bytes read and written a second in a large copy."""
-    source, target = torch.zeros((2, COPY_BYTES[device]), dtype=torch.uint8, device=device)
-    return 2 * COPY_BYTES[device] / _seconds_each(lambda: target.copy_(source))
+def _bandwidth(shape: Shape) -> float:
+    """Bytes read and written a second, in a copy too large for any cache."""
+    size = min(2**30, 1024 * shape.hidden**2)
+    source, target = torch.ones((2, size), dtype=torch.uint8, device=shape.device)
+    return 2 * size / _seconds_each(lambda: target.copy_(source))
 
 
-def matrix_rate(shape: Shape) -> float:
+def _matrix_rate(shape: Shape) -> float:
     """Operations a second in a large matrix product."""
-    side = MATRIX_SIDE[shape.device]
+    side = min(8192, 4 * shape.hidden)
     left, right = torch.randn((2, side, side), dtype=shape.dtype, device=shape.device)
     return 2 * side**3 / _seconds_each(lambda: left @ right.T)
 
@@ -71,14 +82,14 @@ def _seconds_each(call: Callable[[], torch.Tensor]) -> float:
     return (perf_counter() - began) / TIMED_CALLS
 
 
-def prefill_limit(shape: Shape, module: Any, operations_a_second: float) -> float:
+def _prefill_limit(shape: Shape, module: Any, operations_a_second: float) -> float:
     """A token meets each weight of the layers, and on average half of its prompt's tokens."""
     weights: int = sum(parameter.numel() for parameter in module.model.layers.parameters())
     attention = shape.layers * shape.hidden * shape.prompt_tokens
     return operations_a_second / (2 * (weights + attention))
 
 
-def decode_limit(shape: Shape, module: Any, sequences: int, bytes_a_second: float) -> float:
+def _decode_limit(shape: Shape, module: Any, sequences: int, bytes_a_second: float) -> float:
     """A step must read the weights once, and every sequence's keys and values."""
     weights: int = sum(parameter.nbytes for parameter in module.parameters())
     if not shape.tied:

@@ -1,4 +1,4 @@
-"""python -m benchmark.steps: what the worker's host does in a step, beside a GPU's step.
+"""python -m benchmark.engine.host: what the worker's host does in a step, beside a GPU's step.
 
 The real server, engine and GPU-side planning run with a runner that computes nothing. Another
 process streams the answers. Its vocabulary is tiny, as sampling is the device's work.
