@@ -41,8 +41,12 @@ class WorkerOptions(BaseModel):
         default=None, gt=1, description="Default: the model's limit."
     )
     block_size: int = Field(default=16, gt=0, description="Tokens in a cache page.")
-    step_tokens: int = Field(default=1024, gt=0, description="Most tokens computed in one step.")
-    max_running: int = Field(default=64, gt=0, description="Most sequences computed together.")
+    step_tokens: int = Field(
+        default=1024, gt=0, description="Most tokens in one step; on a GPU, 2048 unless given."
+    )
+    max_running: int = Field(
+        default=64, gt=0, description="Most sequences in one step; on a GPU, 256 unless given."
+    )
     max_waiting: int = Field(
         default=4096, gt=0, description="With this many queued, requests get a 503."
     )
@@ -75,7 +79,7 @@ class WorkerOptions(BaseModel):
         default=None,
         description="true: on TCP ports. false: none. Default: on loopback, to this user only.",
     )
-    eager: bool = Field(default=False, description="On a GPU, decode without CUDA graphs.")
+    eager: bool = Field(default=False, description="On a GPU, compute without CUDA graphs.")
     threads: int | None = Field(
         default=None, gt=0, description="CPU threads. Default: torch's choice."
     )
