@@ -66,7 +66,7 @@ class Rig:
         job = self.job(prompts, tokens, **fields)
         with job:
             while job.unfinished:
-                await job.next_delta()
+                await job.next_deltas()
         for generation in job.generations:
             self.compare(generation, tolerance)
         return job.generations

@@ -157,7 +157,7 @@ async def test_sinks_stay_beside_the_window(models, name, flag):
             for job in jobs:
                 with job:
                     while job.unfinished:
-                        await job.next_delta()
+                        await job.next_deltas()
             return [job.generations[0] for job in jobs]
 
     roomy, tight = await answer(), await answer(cache_tokens=52, host_cache_tokens=200)

@@ -56,7 +56,7 @@ def emulate(requests):
         with job:
             text = ""
             while job.unfinished:
-                text += (await job.next_delta()).text
+                text += "".join(delta.text for delta in await job.next_deltas())
                 times.append(engine.clock())
         assert len(text) == output
         return times

@@ -47,7 +47,7 @@ async def greedy_request(rig, chance, earlier):
     with job:
         for _ in range(leaves_after):
             if job.unfinished:
-                await job.next_delta()
+                await job.next_deltas()
     earlier.append(generation.tokens.tolist())
     return generation, not job.unfinished
 
@@ -124,7 +124,7 @@ async def test_a_step_is_queued_without_waiting_for_the_gpu(models):
                 (job := rig.job([prompt(30)], 6, Alternating(), **fields)),
             ):
                 while job.unfinished:
-                    await job.next_delta()
+                    await job.next_deltas()
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert [each.generations[0].output_tokens for each in (plain, job)] == [6, 6]

@@ -7,13 +7,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from router.protocol.request import Fields
+from router.protocol.sse import encode_event
 from worker.api.calls import CallReader, call_format
 from worker.api.parameters import ChatParameters, Parameters
 from worker.api.reasoning import ReasoningReader, may_reason
 from worker.engine.generation import Delta
 from worker.engine.step import Sample
 from worker.engine.text import token_bytes
+
+_MARK = "\0"
 
 
 class Answer(ABC):
@@ -33,10 +38,23 @@ class Answer(ABC):
         }
         self._tokens_sent: Counter[int] = Counter()
         self._characters_sent: Counter[int] = Counter()
+        self._plain = not self._wants_logprobs
+        """Whether a delta's text is all that its event says."""
+        self._around_text: dict[int, tuple[bytes, bytes]] = {}
 
     def body(self, choices: list[list[Delta]]) -> Fields:
         """A whole response or one chunk, from the deltas of each choice in it."""
         return {**self._envelope, "choices": [self._choice(deltas) for deltas in choices]}
+
+    def event(self, delta: Delta) -> bytes:
+        """One delta of a stream. Most differ from the one before in their text alone."""
+        if delta.finish_reason or not (self._plain and self._tokens_sent[delta.index]):
+            return encode_event(self.body([[delta]]))
+        if delta.index not in self._around_text:
+            marked = self.body([[msgspec.structs.replace(delta, text=_MARK)]])
+            head, _, tail = encode_event(marked).rpartition(msgspec.json.encode(_MARK))
+            self._around_text[delta.index] = head, tail
+        return msgspec.json.encode(delta.text).join(self._around_text[delta.index])
 
     def _choice(self, deltas: list[Delta]) -> Fields:
         index, text = deltas[0].index, "".join(delta.text for delta in deltas)
@@ -70,6 +88,7 @@ class ChatAnswer(Answer):
         self._readers: list[CallReader] = []
         if isinstance(parameters, ChatParameters) and (form := call_format(hf, parameters)):
             self._readers = [CallReader(form, parameters) for _ in range(parameters.n)]
+        self._plain &= not (self._reasoning or self._readers)
 
     def _content(self, index: int, text: str, finish_reason: str | None) -> Fields:
         message: Fields = {} if self._tokens_sent[index] else {"role": "assistant"}

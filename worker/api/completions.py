@@ -1,5 +1,6 @@
 """The two inference endpoints, as plain ASGI so that a client's leaving is seen at once."""
 
+import math
 from dataclasses import dataclass
 
 import msgspec
@@ -55,8 +56,8 @@ class CompletionEndpoint:
 async def _send_whole(group: GenerationGroup, answer: Answer, send: Send) -> None:
     choices: list[list[Delta]] = [[] for _ in group.generations]
     while group.unfinished:
-        delta = await group.next_delta()
-        choices[delta.index].append(delta)
+        for delta in await group.next_deltas(pause=math.inf):
+            choices[delta.index].append(delta)
     usage = group.usage()
     await respond(send, 200, msgspec.json.encode(answer.body(choices) | {"usage": usage}), [JSON])
 
@@ -64,14 +65,14 @@ async def _send_whole(group: GenerationGroup, answer: Answer, send: Send) -> Non
 async def _stream(group: GenerationGroup, answer: Answer, send: Send) -> None:
     # Nothing goes out before the first token: its arrival marks the end of prefill, and a
     # failure until then can still have its own status.
-    delta = await group.next_delta()
+    deltas = await group.next_deltas()
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
     try:
         while group.unfinished:
-            event = encode_event(answer.body([[delta]]))
-            await send({"type": "http.response.body", "body": event, "more_body": True})
-            delta = await group.next_delta()
-        ending = _last_events(group, answer, delta)
+            events = b"".join(map(answer.event, deltas))
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+            deltas = await group.next_deltas(group.write_interval())
+        ending = b"".join(map(answer.event, deltas[:-1])) + _last_events(group, answer, deltas[-1])
     except ApiError as error:
         ending = encode_event(error.payload())
     await send({"type": "http.response.body", "body": ending + DONE})

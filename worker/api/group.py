@@ -3,7 +3,7 @@
 import asyncio
 from array import array
 from collections.abc import Sequence
-from random import Random
+from random import Random, uniform
 from typing import Any
 
 import msgspec
@@ -20,6 +20,9 @@ from worker.engine.sampling import Sampling
 from worker.engine.text import Detokenizer, StopFinder
 
 DEFAULT_TEXT_TOKENS = 16  # OpenAI's default. A chat may use the rest of the context.
+FEW_STREAMS = 16
+WRITES_A_SECOND = 4000
+"""For all streams together. A write for every token would take longer than a GPU's step."""
 
 
 class GenerationGroup:
@@ -44,7 +47,9 @@ class GenerationGroup:
         self._skip_special_tokens = parameters.skip_special_tokens and not reads_marks
         self._received_at = received_at
         self._arrived_at = engine.clock()
-        self._deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+        self._deltas: list[Delta] = []
+        self._error: ApiError | None = None
+        self._due, self._due_at = asyncio.Event(), 0.0
         self._check_tokens(prompts)
         n = parameters.n
         self.generations = [self._generation(i, prompts[i // n]) for i in range(len(prompts) * n)]
@@ -61,12 +66,22 @@ class GenerationGroup:
         for generation in self.generations:
             self._engine.cancel(generation)
 
-    async def next_delta(self) -> Delta:
-        delta = await self._deltas.get()
-        if isinstance(delta, ApiError):
-            raise delta
-        self.unfinished -= delta.finish_reason is not None
-        return delta
+    async def next_deltas(self, pause: float = 0) -> list[Delta]:
+        """All that have come, once one has come `pause` seconds from now, or has ended a choice."""
+        self._due_at = self._engine.clock() + pause
+        if not self._error:
+            await self._due.wait()
+        self._due.clear()
+        deltas, self._deltas = self._deltas, []
+        if self._error and not deltas:
+            raise self._error
+        self.unfinished -= sum([delta.finish_reason is not None for delta in deltas])
+        return deltas
+
+    def write_interval(self) -> float:
+        """How long a stream should gather tokens. It varies, or all would write in one step."""
+        streams = self._engine.scheduler.running
+        return streams / WRITES_A_SECOND * uniform(0.5, 1.5) if streams > FEW_STREAMS else 0
 
     def usage(self) -> dict[str, Any]:
         prompt = sum(leader.prompt_tokens for leader in self._leaders)
@@ -84,6 +99,15 @@ class GenerationGroup:
             "prefill_time": round(first_token - started, 6),
             "decoding_time": round(self._engine.clock() - first_token, 6),
         }
+
+    def _deliver(self, delta: Delta | ApiError) -> None:
+        if isinstance(delta, ApiError):
+            self._error = delta
+        else:
+            self._deltas.append(delta)
+            if not delta.finish_reason and self._engine.clock() < self._due_at:
+                return
+        self._due.set()
 
     def _check_tokens(self, prompts: list[Sequence[int]]) -> None:
         if not all(prompts):
@@ -131,7 +155,7 @@ class GenerationGroup:
             hasher=self._engine.hasher,
             detokenizer=Detokenizer(self._hf, preceding, self._skip_special_tokens),
             stop_finder=StopFinder(parameters.stop_texts),
-            deliver=self._deltas.put_nowait,
+            deliver=self._deliver,
             received_at=self._received_at,
             guide=self._guide.copy() if self._guide else None,
         )

@@ -89,7 +89,7 @@ class PinRoutes:
                     engine, self._reader.tokenizer.hf, parameters, [tokens], engine.clock()
                 )
                 with group:
-                    await group.next_delta()
+                    await group.next_deltas()
             if pin.locked is None:
                 raise ApiError(409, "The pin was removed meanwhile.", code="pin_removed")
         return pin
