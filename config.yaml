@@ -27,6 +27,7 @@ tenants:         # each has its own keys, limits and cache: see docs/tenants.md
   #   max_concurrency: 64
   #   max_priority: 0
   #   cache_group: partners      # tenants of one group share their cache
+  #   models: [my-model]         # the only ones that it may use; default: all
 admin_key: null  # for /admin and /metrics
 allow_public_without_keys: false  # true lets a gateway with no keys listen beyond loopback
 allow_shared_caches: false        # true lets tenants share an engine that takes no cache salt
@@ -38,6 +39,11 @@ pins:            # prompts kept in every worker's cache: see docs/fleet.md
   #   tenants: [acme]            # default: all
 
 tokenizer: null  # a Hugging Face name or a folder; null uses the model that the workers name
+models:          # where a model's workers do not tell enough: see docs/matching.md
+  # - name: my-model
+  #   tokenizer: /models/my-model
+  #   chat_template: "{{ messages[0].content }}"  # or a file, as for vLLM's --chat-template
+  #   aliases: [claude-sonnet-4-5]                # other names that clients may give
 policy: prefix   # docs/policies.md lists the others
 secret: null     # keys the block hashes; gateways that share a Redis need the same one
 

@@ -14,6 +14,7 @@ from router.admin.routes import admin_routes
 from router.admin.scrape import own_metrics
 from router.admin.siblings import Siblings
 from router.apis import CODECS
+from router.fleet.engines.base import Card
 from router.frontends.batch.api.service import BATCH_PATHS, batch_api
 from router.frontends.http import serve_http
 from router.gateway import Gateway, running
@@ -69,16 +70,16 @@ class App:
         return {"status": "ok"}
 
     async def _models(self, request: Request) -> dict[str, Any]:
-        self.gateway.tenants.authenticate(presented_key(request.scope))
-        models = self.gateway.fleet.catalog.listed.values()
-        return {"object": "list", "data": [model.card for model in models]}
+        return {"object": "list", "data": list(self._cards(request).values())}
 
     async def _model(self, name: str, request: Request) -> dict[str, Any]:
-        self.gateway.tenants.authenticate(presented_key(request.scope))
-        models = self.gateway.fleet.catalog.listed
-        if name not in models:
-            raise UnknownModel(name, list(models))
-        return models[name].card
+        if name not in (cards := self._cards(request)):
+            raise UnknownModel(name, list(cards))
+        return cards[name]
+
+    def _cards(self, request: Request) -> dict[str, Card]:
+        tenant = self.gateway.tenants.authenticate(presented_key(request.scope))
+        return self.gateway.fleet.catalog.cards(tenant.settings.models)
 
 
 async def _render_error(_: Request, error: ApiError) -> Response:

@@ -57,7 +57,7 @@ class Gateway:
         self.pins = Pinner(settings, self.fleet, self.tree)
         self.sync: Sync | None = None
         if isinstance(self.tree, SharedTree):
-            replica = Replica(self.tree, self.scheduler, self.tenants, self.roster)
+            replica = Replica(self.tree, self.scheduler, self.tenants, self.roster, self.fleet)
             self.sync = Sync(settings.redis, replica)
         store = self.sync.store if self.sync else None
         self.activity = Activity(self.scheduler.queued_everywhere, store)

@@ -41,7 +41,7 @@ def _worker(gateway: Gateway, worker: Worker) -> dict[str, Any]:
         "matching": gateway.fleet.matching(worker),
         "events": gateway.fleet.events(worker),
         "lacks": worker.lacks,
-        "notes": worker.notes,
+        "notes": gateway.fleet.notes(worker),
         "ranks": [_rank(target, gateway.settings.tree.block_size) for target in worker.targets],
     }
 

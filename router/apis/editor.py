@@ -21,6 +21,8 @@ class Edits(msgspec.Struct, frozen=True):
     prompt_tokens: int
     predicted: int = 0
     """The hit that the gateway expects, which stands in where the worker reports none."""
+    counts_hits: bool = True
+    """False where the worker's cached count of 0 means nothing."""
     queued: float = 0.0
     """Seconds from the request's arrival to this attempt."""
     cached_at_most: int | None = None
@@ -81,6 +83,8 @@ class AnswerEditor(ABC):
         edits = self._edits
         usage = usage or estimated_usage(edits.prompt_tokens, output_estimate)
         cached = reported_cached(usage)
+        if cached == 0 and not edits.counts_hits:
+            cached = usage["prompt_tokens_details"] = None
         add_cached(usage, edits.predicted / max(edits.prompt_tokens, 1))
         if edits.cached_at_most is not None and cached is not None:
             cached = min(cached, edits.cached_at_most)
@@ -94,6 +98,7 @@ class AnswerEditor(ABC):
             output,
             waited,
             None if waited is None else _seconds(usage.get("prefill_time")),
+            "usage_estimated" in usage,
         )
         if waited is not None:
             usage["queue_time"] = round(waited + edits.queued, 6)

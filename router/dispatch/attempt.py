@@ -61,6 +61,7 @@ class Attempt:
         edits = Edits(
             prompt_tokens=request.job.prompt.tokens,
             predicted=reservation.predicted,
+            counts_hits=worker.counts_hits(request.path),
             queued=reservation.started - request.job.arrived,
             cached_at_most=self._prefill_hits.get(reservation.target.name),
             resumption=resumption,
@@ -242,7 +243,7 @@ def _isolated(request: Request, worker: Worker, predicted: int) -> tuple[Fields,
 def _prompt_as_ids(request: Request, resumption: Resumption, worker: Worker) -> Fields:
     """The changes that give a continuation its exact tokens, if this worker's are the same."""
     engine, tokens = worker.engine, resumption.prompt_ids
-    if not (tokens and engine and engine.continues_chats) or worker.findings.miscount:
+    if not (tokens and engine and engine.continues_chats) or worker.trust.counts.cause:
         return {}
     return engine.with_prompt_ids(tokens) if request.codec.templated else {"prompt": tokens}
 

@@ -87,7 +87,7 @@ class Dispatch:
                 for step in plan:
                     attempt = self._begin(form, step, client)
                     await self._relay(Relay(attempt, blame), None if step.prefill_only else client)
-                return
+                return self._compare(attempt)
             except WorkerFailed as failure:
                 blame.failed(worker, failure)
                 error = failure.error
@@ -125,7 +125,7 @@ class Dispatch:
         assert self._tenant is not None
         intake = self._with.intake
         body = await intake.parse(self._call, raw)
-        served = intake.find_model(body)
+        served = intake.find_model(body, self._tenant)
         self._model = served.name
         if body.fields.get("stream") and CODECS[self._call.path].generates:
             client.expect_stream()
@@ -186,6 +186,19 @@ class Dispatch:
             await relay.run(client, self._with.session)
         finally:
             self._with.watchdog.forget(relay)
+
+    def _compare(self, attempt: Attempt) -> None:
+        """Let the fleet check the worker's counts against the gateway's."""
+        request, counts = attempt.request, attempt.editor.counts
+        one_prompt = not (request.resumption or request.asked.further_tokens)
+        if (
+            counts
+            and counts.prompt
+            and not counts.estimated
+            and one_prompt
+            and request.job.reads_cache
+        ):
+            self._with.fleet.answered(attempt.worker, attempt.reservation, counts)
 
     async def _what_remains(self, first: Request, failed: Request) -> Request | None:
         """After a failure: the same request, or a continuation if it had begun to stream."""

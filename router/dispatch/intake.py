@@ -11,13 +11,14 @@ from msgspec.structs import replace
 
 from router.apis import CODECS
 from router.apis.codec import Asked, Codec
+from router.apis.shapes import present
 from router.apis.steering import without_steering
 from router.dispatch.fitness import USUAL_ANSWERS, unfit_targets
 from router.dispatch.request import Call, Request
 from router.fleet.catalog import ServedModel
 from router.fleet.fleet import Fleet
 from router.protocol.bounds import LARGE_BODY, in_thread_if, parse_request, text_bytes
-from router.protocol.errors import ApiError, body_too_large, prompt_too_long
+from router.protocol.errors import ApiError, UnknownModel, body_too_large, prompt_too_long
 from router.protocol.request import ABSENT, Fields
 from router.protocol.usage import BYTES_PER_TOKEN
 from router.scheduling.job import BACKGROUND, Job
@@ -58,10 +59,14 @@ class Intake:
             fields = {n: v for n, v in {**fields, **overrides}.items() if v is not ABSENT}
         return Body(body, fields, heavy)
 
-    def find_model(self, body: Body) -> ServedModel:
+    def find_model(self, body: Body, tenant: Tenant) -> ServedModel:
         if not isinstance(name := body.fields.get("model"), str | None):
             raise ApiError(400, "`model` must be a string.", param="model")
-        return self._fleet.catalog.find(name)
+        catalog, allowed = self._fleet.catalog, tenant.settings.models
+        adapter = body.fields.get("lora_path")  # SGLang's other way to name one.
+        if adapter and not catalog.allows(allowed, str(adapter)):
+            raise UnknownModel(str(adapter), list(catalog.cards(allowed)))
+        return catalog.find(name, allowed)
 
     async def read(
         self,
@@ -77,6 +82,7 @@ class Intake:
         salt, changes = self._isolation(tenant, codec, fields)
         changes |= without_steering(fields) | asked.changes
         changes.update(batch.overrides if batch else {})
+        changes |= self._renaming(fields, served, tenant)
         prompt = (batch and batch.prompt) or await self._prompt(codec, asked, body, served, salt)
         if prompt.exact and asked.reads_cache and fields.get("truncation") != "auto":
             _check_length(prompt.tokens, served)
@@ -114,14 +120,15 @@ class Intake:
         habits = self._fleet.readers.get(request.served.model).habits
         codec, chat = await in_thread_if(heavy, request.codec.translate, fields, habits)
         asked, body = codec.read(chat), await in_thread_if(heavy, msgspec.json.encode, chat)
-        return replace(request, codec=codec, asked=asked, body=body, changes=asked.changes)
+        changes = asked.changes | present(model=request.changes.get("model"))
+        return replace(request, codec=codec, asked=asked, body=body, changes=changes)
 
     async def _prompt(
         self, codec: Codec, asked: Asked, body: Body, served: ServedModel, salt: str | None
     ) -> Prompt:
         raw, fields, heavy = body
-        reader = self._fleet.readers.get(served.model)
-        readable = await in_thread_if(heavy, codec.prompt_fields, fields, reader.habits)
+        reader, habits = self._fleet.reader(served), self._fleet.readers.get(served.model).habits
+        readable = await in_thread_if(heavy, codec.prompt_fields, fields, habits)
         if readable is None:
             size = await in_thread_if(heavy, text_bytes, raw) if codec.computes else 0
             return Prompt(size // BYTES_PER_TOKEN, b"", exact=False)
@@ -131,6 +138,13 @@ class Intake:
         prompt = await reader.read(readable, codec.templated, namespace, most, heavy)
         # What follows a stored response is no prefix, but its size is still the work to be done.
         return Prompt(prompt.tokens, b"", exact=False) if asked.previous_response else prompt
+
+    def _renaming(self, fields: Fields, served: ServedModel, tenant: Tenant) -> Fields:
+        """For an alias. Also for no name, if the worker's default may not be the tenant's."""
+        given = fields.get("model")
+        if given is None:
+            return {"model": served.name} if tenant.settings.models else {}
+        return {"model": real} if (real := self._fleet.catalog.real_name(given)) != given else {}
 
     def _isolation(self, tenant: Tenant, codec: Codec, fields: Fields) -> tuple[str | None, Fields]:
         """Where there are tenants: this one's salt, and the fields that it may not set."""
@@ -167,5 +181,7 @@ def _worth_reading(served: ServedModel) -> float:
 def _check_length(tokens: int, served: ServedModel) -> None:
     # Near the limit the worker decides: its count is the one that matters.
     limit = served.model.context_tokens if served.model else None
-    if limit and tokens > limit + limit // 16:
+    if not limit or tokens <= limit + limit // 16:
+        return
+    if not any(worker.trust.counts.cause for worker in served.workers):
         raise prompt_too_long(tokens, limit, at_least=tokens > _worth_reading(served))

@@ -41,7 +41,10 @@ async def continuation(
             return None
         kept = text.rstrip() if chat else text
         changes = prompt_with(fields, chat, kept)
-        longer, served = Body(body.raw, fields | changes, body.heavy), intake.find_model(body)
+        longer, served = (
+            Body(body.raw, fields | changes, body.heavy),
+            intake.find_model(body, tenant),
+        )
         request = await intake.read(first.call, tenant, longer, served, first.codec)
     except ApiError:
         return None

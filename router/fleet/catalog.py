@@ -1,10 +1,10 @@
 """The model names that the fleet serves, and the pool behind each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
-from router.fleet.engines.base import Model
+from router.fleet.engines.base import Card, Model
 from router.fleet.worker import Worker
 from router.protocol.errors import ApiError, UnknownModel
 from router.scheduling.pool import Pool
@@ -33,26 +33,50 @@ class Catalog:
     try again. Workers that name no model are in every pool, and take names that nobody lists.
     """
 
-    def __init__(self, scheduler: FleetScheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: FleetScheduler, aliases: Mapping[str, str]) -> None:
+        """`aliases` are the gateway's own, which no worker knows."""
+        self._scheduler, self._aliases = scheduler, aliases
         self.listed: dict[str, Model] = {}
         """The models that some worker lists now, in service or not."""
         self._served: dict[str, ServedModel] = {}
         self._any = ServedModel(ANY_MODEL, None, scheduler.pool(ANY_MODEL))
         self._deserted_since: dict[Pool, float] = {}
 
-    def find(self, name: str | None) -> ServedModel:
-        if name is None and len(self.listed) > 1:
-            raise ApiError(400, f"Name a model: one of {', '.join(self.listed)}.", param="model")
-        if served := self._served.get(next(iter(self.listed), "") if name is None else name):
-            return served
-        if name is not None and self.listed and not self._any.pool.targets:
-            raise UnknownModel(name, list(self.listed))
-        return self._any
+    def find(self, name: str | None, allowed: Sequence[str] | None = None) -> ServedModel:
+        """To a tenant with a list of `allowed` models, no others exist."""
+        if name is None:
+            if len(names := self._usable(allowed)) > 1:
+                raise ApiError(400, f"Name a model: one of {', '.join(names)}.", param="model")
+            if not (names or allowed):
+                return self._any
+            name = names[0] if names else ""
+        served = self._served.get(self.real_name(name))
+        is_unlisted = not served and self.listed and not self._any.pool.targets
+        if is_unlisted or not self.allows(allowed, name):
+            raise UnknownModel(name, self._usable(allowed))
+        return served or self._any
+
+    def real_name(self, name: str) -> str:
+        """What workers call a model that a client calls `name`."""
+        return name if name in self.listed else self._aliases.get(name, name)
+
+    def allows(self, allowed: Sequence[str] | None, name: str) -> bool:
+        return allowed is None or self.real_name(name) in map(self.real_name, allowed)
+
+    def cards(self, allowed: Sequence[str] | None) -> dict[str, Card]:
+        """What `/v1/models` shows a tenant, by name."""
+        return {
+            name: model.card | {"id": name}
+            for name in (*self.listed, *self._aliases)
+            if (model := self.listed.get(self.real_name(name))) and self.allows(allowed, name)
+        }
+
+    def served(self, name: str) -> ServedModel:
+        return self._served.get(name, self._any)
 
     def targets(self, name: str) -> Sequence[Target]:
         """The workers in service that can take a model's requests."""
-        served = self._served.get(name, self._any)
+        served = self.served(name)
         return served.pool.context.members.get(served.name, ())
 
     def regroup(self, workers: Iterable[Worker]) -> None:
@@ -91,6 +115,9 @@ class Catalog:
                 self._served = {
                     n: each for n, each in self._served.items() if each.pool is not pool
                 }
+
+    def _usable(self, allowed: Sequence[str] | None) -> list[str]:
+        return [name for name in self.listed if self.allows(allowed, name)]
 
     def _pool(self, model: Model, worker: Worker) -> Pool:
         """A name stays in its pool. A new one joins those on the same weights, if there are any."""

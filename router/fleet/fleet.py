@@ -9,17 +9,21 @@ from itertools import count
 import aiohttp
 import msgspec
 
-from router.fleet.catalog import Catalog
+from router.fleet.catalog import ANY_MODEL, Catalog, ServedModel
 from router.fleet.engines import recognise
 from router.fleet.engines.base import Adapter, Link, Unwell
 from router.fleet.health import UNPROBED, Health, Liveness
 from router.fleet.readers import Readers
+from router.fleet.trust import Trust
 from router.fleet.warmup import warm_up
 from router.fleet.worker import Worker
+from router.scheduling.job import Counts
+from router.scheduling.plan import Reservation
 from router.scheduling.scheduler import FleetScheduler
 from router.scheduling.target import Target
 from router.settings.gateway import Settings
 from router.settings.workers import WorkerSettings
+from router.tokenizer.reader import PromptReader
 from router.waiting import wait_at_most
 
 log = logging.getLogger(__name__)
@@ -45,8 +49,10 @@ class Fleet:
         self.scheduler = scheduler
         self._session = session
         self.readers = Readers(settings)
-        self.catalog = Catalog(scheduler)
+        self.catalog = Catalog(scheduler, settings.aliases)
         self.workers: dict[str, Worker] = {}
+        self.doubts_elsewhere: dict[str, str] = {}
+        """Other gateways' `doubts`. The leader follows events for all, but sees only its share."""
         self._sources: dict[str, list[WorkerSettings]] = {}
         self._unready: dict[str, Collection[str]] = {}
         self._excluded: set[str] = set()
@@ -95,24 +101,61 @@ class Fleet:
     def link(self, worker: Worker, target: Target) -> Link:
         return Link(self._session, worker.settings.url, worker.headers_for(target))
 
+    def answered(self, worker: Worker, reservation: Reservation, counts: Counts) -> None:
+        """Called with a worker's own counts for a request that was routed by its one prompt."""
+        if not self._has_tokenizer(worker):
+            return
+        before = worker.trust.doubt
+        worker.trust.answered(reservation, counts, time.monotonic())
+        if worker.trust.doubt != before and not self._why_unfollowable(worker):
+            level = logging.WARNING if worker.trust.doubt else logging.INFO
+            log.log(level, "Worker %s: its cache events are %s", worker.name, self.events(worker))
+
+    def doubts(self) -> dict[str, str]:
+        """By worker: why this gateway's requests speak against following its cache events."""
+        return {name: cause for name, each in self.workers.items() if (cause := each.trust.doubt)}
+
+    def reader(self, served: ServedModel) -> PromptReader:
+        """A model's own, unless its tokens have proved a worse guide than its text."""
+        verdicts = (each.trust.far_off.cause for each in served.workers if not each.problem)
+        is_far_off = next(verdicts, None) and all(verdicts)
+        return self.readers.text if is_far_off else self.readers.get(served.model)
+
     def matching(self, worker: Worker) -> str:
         """What its prefixes are made of."""
-        return "tokens" if self.readers.get(next(iter(worker.models), None)).tokenizer else "text"
+        name = worker.models[0].name if worker.models else ANY_MODEL
+        tokenizer = self.reader(self.catalog.served(name)).tokenizer
+        if tokenizer and not tokenizer.templates:
+            return "text for chats, tokens for completions"
+        return "tokens" if tokenizer else "text"
+
+    def notes(self, worker: Worker) -> list[str]:
+        """What is amiss, in words for an operator."""
+        reading = self.readers.problem(next(iter(worker.models), None))
+        miscount = worker.trust.counts.cause or worker.trust.far_off.cause
+        return [note for note in (miscount, worker.no_cached_count, reading) if note]
 
     def why_unfollowed(self, worker: Worker) -> str | None:
         """Why its cache events cannot keep the tree exact, or None if they can."""
+        doubt = worker.trust.doubt or self.doubts_elsewhere.get(worker.name)
+        return self._why_unfollowable(worker) or doubt
+
+    def events(self, worker: Worker) -> str:
+        cause = self.why_unfollowed(worker)
+        return f"not followed, as {cause}" if cause else "followed"
+
+    def _why_unfollowable(self, worker: Worker) -> str | None:
         if not (worker.engine and worker.event_sources):
             return "it publishes none"
         ours, theirs = self._settings.tree.block_size, worker.engine.capabilities.block_size
         if theirs and theirs % ours:
             return f"its block size, {theirs}, is not a multiple of tree.block_size, {ours}"
-        if self.matching(worker) == "text":
+        if not self._has_tokenizer(worker):
             return "they are in tokens, and the gateway lacks its tokenizer"
-        return "its tokens differ from the gateway's" if worker.findings.miscount else None
+        return None
 
-    def events(self, worker: Worker) -> str:
-        cause = self.why_unfollowed(worker)
-        return f"not followed, as {cause}" if cause else "followed"
+    def _has_tokenizer(self, worker: Worker) -> bool:
+        return self.readers.get(next(iter(worker.models), None)).tokenizer is not None
 
     def _reconcile(self) -> None:
         listed = {entry.known_as: entry for entries in self._sources.values() for entry in entries}
@@ -171,6 +214,8 @@ class Fleet:
             before, was_unwell = worker.problem, worker.health.problem
             worker.health.probe_passed(time.monotonic())
             recovered = was_unwell and not (worker.health.problem or worker.draining)
+            if recovered:  # It may have been started again with another template.
+                worker.trust = Trust()
             if recovered and type(engine) is not Adapter:
                 self._spawn(self._warm_up(worker, engine))
         self._settle(worker, before)
@@ -207,12 +252,13 @@ class Fleet:
             await asyncio.sleep(TIME_TO_SUBSCRIBE)
         try:
             async with asyncio.timeout(self._settings.timeouts.idle):
-                worker.findings = await warm_up(
-                    engine, self.readers.get(engine.capabilities.models[0])
-                )
+                found = await warm_up(engine, self.readers.get(engine.capabilities.models[0]))
         except PROBE_ERRORS:
             return  # Real requests will show whether it is broken.
-        for note in worker.notes:
+        worker.no_cached_count = found.no_cached_count
+        if found.miscount:
+            worker.trust.counts.raise_for(found.miscount, time.monotonic())
+        for note in filter(None, found):
             log.warning("Worker %s: %s", worker.name, note)
 
     def _settle(self, worker: Worker, before: str | None) -> None:

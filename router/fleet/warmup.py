@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from router.fleet.engines.base import Adapter
+from router.fleet.trust import miscounted
 from router.protocol.usage import reported_cached
 from router.tokenizer.reader import PromptReader
 
@@ -27,10 +28,7 @@ async def warm_up(engine: Adapter, reader: PromptReader) -> Findings:
     miscount = no_cached_count = None
     ours, theirs = await reader.read(fields, True, ()), usage.get("prompt_tokens")
     if ours.exact and ours.tokens != theirs:
-        miscount = (
-            f"it counts {theirs} tokens where the gateway counts {ours.tokens}: "
-            "their tokenizers or chat templates differ"
-        )
+        miscount = miscounted(theirs, ours.tokens)
     if (flag := engine.cached_count_flag) and not reported_cached(usage):
         cached = reported_cached((await engine.link.json(CHAT, fields)).get("usage") or {})
         if cached is None or not (cached or engine.caches_by_default):

@@ -7,7 +7,7 @@ from yarl import URL
 
 from router.fleet.engines.base import Adapter, EventSource, Model, sources_by_rank
 from router.fleet.health import UNPROBED, Health, Liveness
-from router.fleet.warmup import Findings
+from router.fleet.trust import Trust
 from router.scheduling.target import Target
 from router.settings.workers import WorkerSettings
 
@@ -31,7 +31,9 @@ class Worker:
         self.probe_wanted = asyncio.Event()
         self.outdated = False
         """It lacked something that it lists, so the next probe reads its models again."""
-        self.findings = Findings()
+        self.trust = Trust()
+        self.no_cached_count: str | None = None
+        """What the warm-up probe found, if it reports no hits."""
         self._urls: dict[str, URL] = {}
 
     @property
@@ -72,10 +74,6 @@ class Worker:
         replay = [] if sources[0].replay_endpoint else ["replay_endpoint in --kv-events-config"]
         return [flag for flag in lacks if flag != "--kv-events-config"] + replay
 
-    @property
-    def notes(self) -> list[str]:
-        return [note for note in self.findings if note]
-
     def configure(self, settings: WorkerSettings, unready: bool) -> None:
         turned_ready = self.unready and not unready
         if settings.url != self.settings.url or (turned_ready and self.health.problem):
@@ -101,6 +99,10 @@ class Worker:
     def serves(self, path: str) -> bool:
         """True unless a request has found otherwise."""
         return not (self.engine and path in self.engine.capabilities.missing_paths)
+
+    def counts_hits(self, path: str) -> bool:
+        """False where it says 0 cached tokens whatever it has reused."""
+        return not (self.engine and path in self.engine.capabilities.uncounted_paths)
 
     def lacks_route(self, path: str) -> None:
         """Called when a request finds that it does not serve an API."""

@@ -58,6 +58,8 @@ class BlockStored(_BlockEvent, kw_only=True):
     cache_salt: str | None = None
     extra_keys: list[list[Any] | None] | None = None
     """For each block, what else vLLM hashed: the adapter, media, and in the first, the salt."""
+    kv_cache_spec_kind: str | None = None
+    """The kind of its group's layers, such as `full_attention`, `sliding_window` or `mamba`."""
 
 
 class BlockRemoved(_BlockEvent, kw_only=True):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from router.fleet.fleet import Fleet
 from router.fleet.roster import Override, Roster
 from router.replication.changes import Locked, decode_changes
 from router.replication.shared_tree import SharedTree
@@ -37,13 +38,15 @@ class ReplicaReport(msgspec.Struct):
     work: dict[str, dict[str, float]] = {}
     """By pool and tenant: the seconds of GPU time that it has ever started."""
     pools: dict[str, PoolReport] = {}
+    doubts: dict[str, str] = {}
+    """By worker: why its cache events should not be followed."""
 
 
 _decode_report = msgspec.msgpack.Decoder(ReplicaReport).decode
 
 
 class Replica:
-    """One gateway's end of the exchange. A simulated gateway has no tenants and no roster."""
+    """One gateway's end of the exchange. A simulated gateway has no tenants, roster or fleet."""
 
     def __init__(
         self,
@@ -51,8 +54,9 @@ class Replica:
         scheduler: FleetScheduler,
         tenants: Directory | None = None,
         roster: Roster | None = None,
+        fleet: Fleet | None = None,
     ) -> None:
-        self.tree = tree
+        self.tree, self._fleet = tree, fleet
         self._scheduler, self._tenants, self._roster = scheduler, tenants, roster
         self._reports: dict[str, ReplicaReport] = {}
         self._confirm_due = 0.0
@@ -69,6 +73,7 @@ class Replica:
             spending=self._tenants.spending() if self._tenants else {},
             overrides=self._roster.overrides if self._roster else {},
             queued=scheduler.queued,
+            doubts=self._fleet.doubts() if self._fleet else {},
             work={name: pool.work_started for name, pool in scheduler.pools.items()},
             pools={
                 name: PoolReport(pool.context.pressure.demand(now), pool.queue.front(pool.targets))
@@ -109,6 +114,9 @@ class Replica:
         earlier, self._reports = self._reports, reports
         self._scheduler.queued_elsewhere = [report.queued for report in reports.values()]
         self._scheduler.set_loads_elsewhere([report.loads for report in reports.values()])
+        if self._fleet:
+            doubts = (each for report in reports.values() for each in report.doubts.items())
+            self._fleet.doubts_elsewhere = dict(doubts)
         for name, pool in self._scheduler.pools.items():
             heard = [report.pools[name] for report in reports.values() if name in report.pools]
             pool.context.pressure.elsewhere = [each.demand for each in heard]

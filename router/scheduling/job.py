@@ -51,3 +51,5 @@ class Counts(NamedTuple):
     output: int
     queue_time: float | None = None
     prefill_time: float | None = None
+    estimated: bool = False
+    """The worker reported nothing, so these are the gateway's own."""

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -20,6 +21,7 @@ from router.policies import find_policy
 from router.protocol.keys import is_loopback
 from router.scheduling.settings import QueueSettings
 from router.sections import BaseUrl, Section, split_url
+from router.settings.models import ModelName, ModelSettings
 from router.settings.workers import Discovery, HealthSettings, WorkerSettings
 
 Key = Annotated[SecretStr, Field(min_length=8)]
@@ -50,6 +52,7 @@ class TenantSettings(Section):
     max_concurrency: int | None = Field(default=None, gt=0)
     max_priority: int = Field(default=0, ge=-99, le=99)
     cache_group: str | None = None
+    models: list[ModelName] | None = Field(default=None, min_length=1)
 
     @classmethod
     def anonymous(cls) -> Self:
@@ -177,6 +180,7 @@ class Settings(Section):
     pass_headers: list[HeaderName] = []
     pins: list[PinSettings] = []
     tokenizer: str | None = None
+    models: list[ModelSettings] = []
     policy: str = "prefix"
     secret: SecretStr | None = None
     queue: QueueSettings = QueueSettings()
@@ -197,6 +201,10 @@ class Settings(Section):
     @cached_property
     def passed_headers(self) -> frozenset[bytes]:
         return frozenset(name.encode() for name in (*API_HEADERS, *self.pass_headers))
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {alias: model.name for model in self.models for alias in model.aliases}
 
     @property
     def secret_bytes(self) -> bytes:
@@ -231,7 +239,17 @@ class Settings(Section):
     @field_validator("workers")
     @classmethod
     def _distinct(cls, workers: list[WorkerSettings]) -> list[WorkerSettings]:
-        for name, times in Counter(worker.known_as for worker in workers).most_common(1):
-            if times > 1:
-                raise ValueError(f"{name} is listed {times} times")
+        _each_once(worker.known_as for worker in workers)
         return workers
+
+    @field_validator("models")
+    @classmethod
+    def _unambiguous(cls, models: list[ModelSettings]) -> list[ModelSettings]:
+        _each_once(name for model in models for name in (model.name, *model.aliases))
+        return models
+
+
+def _each_once(names: Iterable[str]) -> None:
+    for name, times in Counter(names).most_common(1):
+        if times > 1:
+            raise ValueError(f"{name} is listed {times} times")

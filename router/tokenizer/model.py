@@ -41,11 +41,13 @@ class ModelTokenizer:
         self._cache = CheckpointCache(cache_bytes)
 
     @classmethod
-    def load(cls, name: str) -> Self:
+    def load(cls, name: str, chat_template: str | None = None) -> Self:
         """From a model's name or folder. It may download, so keep it off the event loop."""
         from transformers import AutoTokenizer
 
-        return cls(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+        hf = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        hf.chat_template = chat_template or hf.chat_template
+        return cls(hf)
 
     def encoder(self, add_special_tokens: bool) -> TextEncoder:
         return self._encoders[add_special_tokens]

@@ -108,7 +108,7 @@ async def test_a_client_that_leaves_stops_the_worker_with_keys_on(stream, prefil
 
 async def test_a_tokenizer_loads_once_and_never_by_a_clients_name(monkeypatch):
     tokenizer, loaded = smollm(), []
-    monkeypatch.setattr(ModelTokenizer, "load", lambda name: loaded.append(name) or tokenizer)
+    monkeypatch.setattr(ModelTokenizer, "load", lambda name, _: loaded.append(name) or tokenizer)
     async with emulated() as url, gateway(url) as front:
         for model, status in [("mock", 200), ("someone/else", 404), ("mock", 200)]:
             assert (await front.post(chat("hi", model=model, max_tokens=1))).status_code == status

@@ -70,6 +70,8 @@ class Capabilities:
     """Flags that the engine should be started with."""
     missing_paths: set[str] = field(default_factory=set)
     """The APIs that it has been found not to serve."""
+    uncounted_paths: set[str] = field(default_factory=set)
+    """The APIs in which it gives a cached count of 0 for want of a real one."""
 
     @property
     def base_model(self) -> str:

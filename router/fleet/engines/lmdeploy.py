@@ -18,6 +18,7 @@ class LmdeployAdapter(Adapter):
 
     async def describe(self) -> None:
         self.capabilities.block_size = 64
+        self.capabilities.uncounted_paths = {"/v1/responses"}
 
     async def check(self) -> None:
         if (await self.link.json("/health")).get("status") == "sleeping":

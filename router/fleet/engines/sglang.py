@@ -19,15 +19,21 @@ class SglangAdapter(Adapter):
     async def describe(self) -> None:
         info = await self.link.json("/server_info")
         capabilities = self.capabilities
-        capabilities.block_size = info.get("page_size")
+        events = info.get("kv_events") or {}
+        # With context parallelism, its radix tree has larger blocks than its pages.
+        capabilities.block_size = events.get("block_size") or info.get("page_size")
         capabilities.cache_tokens = info.get("max_total_num_tokens")
-        capabilities.ranks = [Gauges()] * (info.get("dp_size") or 1)
+        capabilities.ranks = [Gauges()] * (
+            (info.get("dp_size") or 1) * (info.get("attn_dp_size") or 1)
+        )
+        if not info.get("enable_cache_report"):
+            capabilities.uncounted_paths = {"/v1/responses"}
         # Its cards give the served name where the path should be.
         for model in capabilities.models:
             model.tokenizer = info.get("tokenizer_path") or info.get("model_path") or model.name
         if info.get("disable_radix_cache"):
             capabilities.lacks.append("a radix cache (drop --disable-radix-cache)")
-        if events := info.get("kv_events"):
+        if events:
             port, replay = events["endpoint_port_base"], events.get("replay_endpoint_port_base")
             capabilities.events = sources_by_rank(port, replay, len(capabilities.ranks))
         else:

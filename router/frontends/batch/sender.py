@@ -100,7 +100,8 @@ class Sender:
         call = Call(line.url, "", time.monotonic(), batch=BatchHints(overrides=self._overrides))
         try:
             body = await intake.parse(call, raw)
-            return (await intake.read(call, self._tenant, body, intake.find_model(body))).job
+            served = intake.find_model(body, self._tenant)
+            return (await intake.read(call, self._tenant, body, served)).job
         except ApiError:
             return None
 

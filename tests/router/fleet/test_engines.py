@@ -156,7 +156,7 @@ async def test_a_token_mismatch_is_named_and_its_events_are_not_trusted(caplog):
             await eventually(lambda: "it counts 7 tokens" in caplog.text)
             status = await shown(front)
     assert "it counts 7 tokens" in status["notes"][0]
-    assert status["events"] == "not followed, as its tokens differ from the gateway's"
+    assert status["events"] == f"not followed, as {status['notes'][0]}"
 
 
 @pytest.mark.parametrize(("page", "cause"), [(1, "multiple of tree.block_size"), (64, "tokenizer")])
