@@ -25,7 +25,9 @@ def batch(*events):
 
 
 class Publisher:
-    def __init__(self, topic_in_replay=True, dials=None):
+    def __init__(self, topic_in_replay=True, dials=None, burst=None):
+        """With `burst`, a replay loses a batch after that many, as a full socket would."""
+        self._burst = burst
         self.history, self.replays = [], 0
         self._topic = [b"kv"] if topic_in_replay else []
         context = zmq.asyncio.Context.instance()
@@ -64,6 +66,9 @@ class Publisher:
         while True:
             peer, _, start = await self._replay.recv_multipart()
             kept = [(n.to_bytes(8), payload) for n, payload in enumerate(self.history)]
-            for frames in [*kept[int.from_bytes(start) :], (b"\xff" * 8, b"")]:
+            kept = kept[int.from_bytes(start) :]
+            if self._burst:
+                del kept[self._burst : self._burst + 1]
+            for frames in [*kept, (b"\xff" * 8, b"")]:
                 await self._replay.send_multipart([peer, b"", *self._topic, *frames])
             self.replays += 1

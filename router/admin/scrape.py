@@ -61,7 +61,7 @@ def _fleet_metrics(gateway: Gateway) -> Iterator[Metric]:
     up = {name: not worker.problem for name, worker in fleet.workers.items()}
     requests = {target.name: target.load.requests for target in targets}
     prefill = {target.name: target.load.prefill for target in targets}
-    cache = {t.name: t.shelf.size / max(t.shelf.capacity, 1) for t in targets}
+    cache = {t.name: t.shelf.cached / max(t.shelf.capacity, 1) for t in targets}
     yield _gauge("worker_up", "1 while the worker gets requests", "worker", up)
     yield _gauge("worker_requests", "Requests in flight, from every gateway", "worker", requests)
     yield _gauge("worker_prefill_tokens", "Uncached prompt tokens in flight", "worker", prefill)

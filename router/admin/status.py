@@ -53,6 +53,6 @@ def _rank(target: Target, block_size: int) -> dict[str, Any]:
         "view": "exact" if shelf.exact else "approximate",
         "requests": target.load.requests,
         "prefill_tokens": target.load.prefill,
-        "held_tokens": shelf.size * block_size,
+        "held_tokens": shelf.cached * block_size,
         "cache_tokens": shelf.capacity * block_size,
     }

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from router.fleet.engines.base import Model
 from router.settings.gateway import Settings
 from router.tokenizer.blocks import BlockHasher
-from router.tokenizer.dialect import SGLANG, VLLM, Dialect
+from router.tokenizer.dialect import DIALECTS, GENERIC, Dialect
 from router.tokenizer.model import ModelTokenizer
 from router.tokenizer.reader import PromptReader
 
@@ -53,7 +53,7 @@ class Readers:
 
     def get(self, model: Model | None) -> PromptReader:
         loading = self._tokenizers.get(self._source(model))
-        dialect = model.dialect if model else VLLM
+        dialect = model.dialect if model else GENERIC
         return loading.readers.get(dialect, self.text) if loading else self.text
 
     def problem(self, model: Model | None) -> str | None:
@@ -115,5 +115,5 @@ class Readers:
         tokenizer = ModelTokenizer.load(str(source.name), source.chat_template)
         return {
             dialect: PromptReader(tokenizer, self.hasher, self._cache_bytes, dialect)
-            for dialect in (VLLM, SGLANG)
+            for dialect in DIALECTS
         }

@@ -70,19 +70,29 @@ class Subscriber:
         self._take(number, payload)
 
     async def _catch_up(self, until: int | None) -> None:
-        if not self._replay:
-            return
-        with closing(_open(zmq.DEALER, self._key)) as socket:
-            socket.connect(self._at_worker(self._replay))
-            await socket.send_multipart([b"", self._expected.to_bytes(8)])
-            while await socket.poll(REPLAY_TIMEOUT * 1000):
-                *_, number, payload = await socket.recv_multipart()
-                if number == END_OF_REPLAY or int.from_bytes(number) == until:
-                    break
-                self._take(int.from_bytes(number), payload)
-                await asyncio.sleep(0)
+        while self._replay and await self._ask_for_replay(self._replay, until):
+            pass
 
-    def _take(self, number: int, payload: bytes) -> None:
+    async def _ask_for_replay(self, endpoint: str, until: int | None) -> bool:
+        """Is there more to ask for? An engine's socket drops what it cannot send at once."""
+        start = self._expected
+        with closing(_open(zmq.DEALER, self._key)) as socket:
+            socket.connect(self._at_worker(endpoint))
+            await socket.send_multipart([b"", start.to_bytes(8)])
+            while await socket.poll(REPLAY_TIMEOUT * 1000):
+                *_, frame, payload = await socket.recv_multipart()
+                number = int.from_bytes(frame)
+                if frame == END_OF_REPLAY:
+                    return until is not None and start < self._expected < until
+                if number > self._expected > start:
+                    return True
+                if until is not None and number >= until:
+                    return False
+                self._take(number, payload, replayed=True)
+                await asyncio.sleep(0)
+        return self._expected > start
+
+    def _take(self, number: int, payload: bytes, replayed: bool = False) -> None:
         if number < self._expected:
             return
         if number > self._expected:
@@ -94,7 +104,7 @@ class Subscriber:
         self._expected = number + 1
         try:
             self._latest = max(self._latest, sent_at(payload))
-            self._mirror.apply(decode_batch(payload))
+            self._mirror.apply(decode_batch(payload), replayed)
         except MALFORMED:
             self._lose_track("it sent an event of an unknown form")
 

@@ -47,6 +47,13 @@ class Shelf:
     """The part of `size` that running requests have locked."""
     lru: OrderedDict[Node, None] = field(default_factory=OrderedDict)
     """Where prefixes end, oldest first. A node above them goes after its last held child."""
+    locks: dict[PrefixLock, None] = field(default_factory=dict)
+    """Of the requests that it runs for any gateway, oldest first."""
+
+    @property
+    def cached(self) -> int:
+        """`size` also counts prompts that are still waiting for room in the engine."""
+        return min(self.size, self.capacity)
 
     @property
     def device(self) -> int:

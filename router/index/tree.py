@@ -66,11 +66,13 @@ class PrefixTree:
     def lock(self, shelf: Shelf, hashes: bytes, now: float) -> PrefixLock:
         """Record that a worker is about to run a prompt."""
         lock = self._lock(shelf, hashes, now)
+        shelf.locks[lock] = None
         self.trim(shelf)
         return lock
 
     def unlock(self, lock: PrefixLock, output: int | None, now: float) -> None:
         """Record its end. With `output` None the prompt never ran, so what it added is dropped."""
+        del lock.shelf.locks[lock]
         if output is not None and lock.shelf.tiered and not lock.shelf.exact:
             for node in lock.node.lineage():
                 node.holders[lock.shelf].tier = Tier.DEVICE

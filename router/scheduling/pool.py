@@ -14,7 +14,7 @@ from router.scheduling.policy import Context, Policy, Start
 from router.scheduling.queue import OnDecided, QueueEntry
 from router.scheduling.retries import Retries
 from router.scheduling.target import Target
-from router.tokenizer.blocks import hash_at
+from router.tokenizer.blocks import count_blocks, cut_blocks, hash_at
 
 RETRY_AFTER = 5
 REVIEW_INTERVAL = 0.5
@@ -222,7 +222,7 @@ class Pool:
         if (best := max(hits.values())) > hits[target] and job.priority != BACKGROUND:
             self.context.pressure.recomputed(Effort.of_prefill(hits[target], best))
         before = target.mark(now)
-        lock = self.context.tree.lock(target.shelf, job.prompt.hashes, now)
+        lock = self.context.tree.lock(target.shelf, self._stored_part(job, target), now)
         self.prefix_locked(target, lock, tokens)
         reservation = Reservation(
             job,
@@ -242,6 +242,13 @@ class Pool:
         self.running[reservation] = None
         answer = PlanStep(reservation)
         entry.on_decided((PlanStep(reservation, True), answer) if job.prefill_first else (answer,))
+
+    def _stored_part(self, job: Job, target: Target) -> bytes:
+        """An engine stores whole blocks of its own size. No event would ever remove the rest."""
+        hashes, width = job.prompt.hashes, (target.block_size or 0) // self.context.block_size
+        if width < 2 or not target.shelf.exact:
+            return hashes
+        return cut_blocks(hashes, 0, count_blocks(hashes) // width * width)
 
     def _unlock(self, reservation: Reservation, counts: Counts | None, now: float) -> None:
         tree, size = self.context.tree, self.context.block_size

@@ -13,6 +13,8 @@ class Dialect(NamedTuple):
     ignored_fields: frozenset[str]
     system_separator: str = ""
     """Joins the system blocks of a Messages request."""
+    checks_late_system: bool = True
+    """Whether it notices a template that drops a system message in mid-chat, without raising."""
 
 
 class Habits(NamedTuple):
@@ -25,10 +27,12 @@ class Habits(NamedTuple):
     """The `reasoning_effort` for thinking that is disabled."""
 
 
-VLLM = Dialect("\n", rewrites_tools=True, ignored_fields=frozenset({"input_ids"}))
+GENERIC = Dialect("\n", rewrites_tools=True, ignored_fields=frozenset({"input_ids"}))
+VLLM = GENERIC._replace(checks_late_system=False)
 SGLANG = Dialect(
     " ",
     rewrites_tools=False,
     ignored_fields=frozenset({"add_generation_prompt", "chat_template", "documents"}),
     system_separator="\n",
 )
+DIALECTS = (GENERIC, VLLM, SGLANG)

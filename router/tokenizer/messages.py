@@ -165,6 +165,6 @@ def merge_developer_role(messages: list[Message], as_parts: bool) -> list[Messag
     contents = [message["content"] for message in messages if message["role"] in roles]
     if as_parts:
         contents = ["\n".join(part["text"] for part in parts) for parts in contents]
-    text = "\n\n".join(contents)
+    text = "\n\n".join(filter(None, contents))
     system = {"role": "system", "content": [{"type": "text", "text": text}] if as_parts else text}
     return [system, *(message for message in messages if message["role"] not in roles)]

@@ -44,8 +44,8 @@ class PromptReader:
         self.cache = CheckpointCache(cache_bytes)
         self._hasher = hasher
         self._dialect = dialect
-        traits = tokenizer.templates.traits() if tokenizer and tokenizer.templates else ()
-        self.habits = Habits(dialect.system_separator, *traits)
+        plain = Habits(dialect.system_separator)
+        self.habits = tokenizer.templates.habits(dialect) if tokenizer else plain
         self._turns = asyncio.Lock()
 
     async def read(

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, nodes
 from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from router.protocol.errors import ApiError
 from router.protocol.request import Fields
-from router.tokenizer.dialect import VLLM, Dialect
+from router.tokenizer.dialect import VLLM, Dialect, Habits
 from router.tokenizer.messages import (
     Message,
     invalid,
@@ -21,6 +22,7 @@ from router.tokenizer.messages import (
 
 # transformers' own marker, so that a template treats the open message exactly as it does there.
 _CONTINUE_HERE = "CONTINUE_FINAL_MESSAGE_TAG "
+_LATE_SYSTEM = "LATE_SYSTEM_MESSAGE"
 _EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
@@ -43,16 +45,20 @@ class ChatTemplates:
     def __bool__(self) -> bool:
         return self._default is not None
 
-    def traits(self) -> tuple[bool, str]:
-        """The last two `Habits`, found by trying, as vLLM finds them."""
-        late_system = self._tried(["system", "user", "system", "user"], None) is not None
-        none, *others = (self._tried(["user"], effort) for effort in _EFFORTS)
-        return late_system, "low" if none is None or none in others else "none"
+    def habits(self, dialect: Dialect) -> Habits:
+        """Found by trying, as the engines find them."""
+        none, *others = map(self._with_effort, _EFFORTS)
+        templates = self._default, self._for_tools
+        late = [each.with_late_system() for each in templates if each]
+        shown = _LATE_SYSTEM if dialect.checks_late_system else ""
+        takes_late = all(text is not None and shown in text for text in late)
+        ignores_none = bool(self) and (none is None or none in others)
+        return Habits(dialect.system_separator, takes_late, "low" if ignores_none else "none")
 
-    def _tried(self, roles: list[str], effort: str | None) -> str | None:
-        messages = [{"role": role, "content": "a"} for role in roles]
+    def _with_effort(self, effort: str) -> str | None:
+        fields = {"messages": [{"role": "user", "content": "a"}], "reasoning_effort": effort}
         try:
-            return self.render({"messages": messages, "reasoning_effort": effort}, VLLM).text
+            return self.render(fields, VLLM).text
         except ApiError:
             return None
 
@@ -103,9 +109,21 @@ class _Template:
         sandbox.getattr = _with_shortcuts(sandbox)
         self._compiled = sandbox.from_string(source)
         self._compiled.globals = dict(self._compiled.globals)  # A ChainMap is slow to copy.
+        self._source = source
         loops = sandbox.parse(source).find_all(nodes.For)
         self.wants_parts = any(_is_content(loop.iter) for loop in loops)
         self.knows_developer = "'developer'" in source or '"developer"' in source
+
+    def with_late_system(self) -> str | None:
+        """Engines try this without transformers' helpers, so a template that needs one fails."""
+        plain = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
+        messages = [{"role": role, "content": "a"} for role in ("system", "user") * 2]
+        messages[2]["content"] = _LATE_SYSTEM
+        try:
+            template = plain.from_string(self._source)
+            return template.render(messages=messages, add_generation_prompt=False)
+        except Exception:  # A template is a program, and can raise anything.
+            return None
 
     def render(self, messages: list[Message], variables: Fields) -> str:
         try:

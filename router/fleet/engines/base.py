@@ -10,7 +10,7 @@ import msgspec
 
 from router.protocol.usage import whole_number
 from router.scheduling.target import Gauges
-from router.tokenizer.dialect import VLLM, Dialect
+from router.tokenizer.dialect import GENERIC, Dialect
 
 Card = dict[str, Any]
 
@@ -125,7 +125,7 @@ class Adapter:
 
     name: ClassVar[str] = "openai"
     """As in `owned_by` of the engine's model cards."""
-    dialect: ClassVar[Dialect] = VLLM
+    dialect: ClassVar[Dialect] = GENERIC
     salts: ClassVar[bool] = False
     """Whether `cache_salt` keeps caches apart."""
     continues_chats: ClassVar[bool] = False

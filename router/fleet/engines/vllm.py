@@ -2,6 +2,7 @@
 
 from router.fleet.engines.base import Adapter, EventSource, Unwell
 from router.scheduling.target import Gauges
+from router.tokenizer.dialect import VLLM
 
 RUNNING = "vllm:num_requests_running"
 WAITING = "vllm:num_requests_waiting"
@@ -16,6 +17,7 @@ STARTED = "process_start_time_seconds"
 
 class VllmAdapter(Adapter):
     name = "vllm"
+    dialect = VLLM
     salts = True
     continues_chats = True
     cached_count_flag = "--enable-prompt-tokens-details"

@@ -224,3 +224,16 @@ async def test_media_enter_the_prefix_by_identity_and_are_never_fetched(root, ki
         _, same, other = [await predicted(front, about(name)) for name in ("/cat", "/cat", "/dog")]
     assert same > 600 and other < 100
     assert worker.bodies[-1] == about("/dog") and not fetched
+
+
+async def test_only_whole_blocks_of_the_engines_are_kept_and_no_more_than_fit_are_shown():
+    async with Publisher() as publisher, publishing_vllm(publisher) as worker:
+        publisher.lose()
+        async with gateway(worker, queue={"max_wait": 0}) as front:
+            await eventually(lambda: target(front).shelf.exact)
+            await predicted(front, {"prompt": TOKENS[:60]}, "/v1/completions")
+            assert held(front) == 32
+            for token in range(3):
+                await predicted(front, {"prompt": [token] * 1600}, "/v1/completions")
+            [rank] = (await shown(front))["ranks"]
+            assert held(front) > rank["held_tokens"] == rank["cache_tokens"]

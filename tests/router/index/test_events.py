@@ -250,3 +250,44 @@ async def test_an_engine_that_dials_is_heard_and_a_malformed_event_is_survived(v
         await engine.send(stored([1], A))
         await eventually(lambda: view.held(A))
     assert not view.shelf.exact and "unknown form" in caplog.text
+
+
+def test_a_hybrid_model_is_followed_by_its_full_attention_layers(view):
+    window, full = (
+        {"kv_cache_spec_kind": "sliding_window"},
+        {"kv_cache_spec_kind": "full_attention"},
+    )
+    view.mirror.begin()
+    view.hear(stored([1], A, group_idx=0, **window))
+    assert not view.shelf.exact  # So far it could be a model with nothing but windows.
+    view.hear(stored([2], B, 1, group_idx=0, **window), stored([1, 2], A + B, group_idx=5, **full))
+    view.hear(removed(1, 2, group_idx=0))
+    assert view.shelf.exact and view.held(A + B) == 2
+    view.hear(removed(2, group_idx=5))
+    assert view.held(A + B) == 1
+
+
+async def test_a_replay_with_holes_is_asked_for_again(view):
+    async with Publisher(burst=7) as engine:
+        for name in range(30):
+            engine.lose(stored([name], [name] * 4))
+        async with view.following(engine):
+            await eventually(lambda: view.held([29] * 4))
+    assert view.shelf.exact and all(view.held([name] * 4) for name in range(30))
+
+
+def test_a_view_that_missed_a_system_prompt_is_exact_again_once_the_cache_has_turned_over(view):
+    engine, system = PlainEngine(Random(0)), bytes(A + B)
+    engine.serve(system)
+    view.shelf.capacity = 16
+    view.mirror.lose_track()
+    prompts = [system + bytes([number] * 8) for number in range(20)]
+    for now, prompt in enumerate(prompts):
+        lock = view.tree.lock(view.shelf, hashes(list(prompt)), now)
+        computed, *evicted = engine.serve(prompt)
+        view.hear(computed)
+        view.tree.unlock(lock, 0, now)
+        view.hear(*evicted)
+        assert now > 3 or not view.shelf.exact
+    assert view.shelf.exact
+    assert [view.held(list(each)) for each in prompts] == [engine.held(each) for each in prompts]

@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from router.protocol.errors import ApiError
-from router.tokenizer.dialect import SGLANG, VLLM
+from router.tokenizer.dialect import DIALECTS, GENERIC, SGLANG, VLLM
 from router.tokenizer.template import ChatTemplates
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }};{% endfor %}"
@@ -118,3 +118,17 @@ def test_refusals_name_their_cause(with_template, source, fields, cause):
     with pytest.raises(ApiError, match=cause) as refusal:
         with_template(source).chat_token_ids({"messages": HI} | fields)
     assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize(
+    ("source", "takers"),
+    [
+        ("{% for m in messages %}{{ m.content }}{% endfor %}", [GENERIC, VLLM, SGLANG]),
+        ("{{ messages[0].content }}{{ messages[-1].content }}", [VLLM]),
+        ("{{ strftime_now('%Y') }}{{ messages }}", []),
+    ],
+    ids=["shown", "dropped", "needs a helper"],
+)
+def test_a_system_message_stays_in_mid_chat_only_where_the_engine_would_leave_it(source, takers):
+    templates = ChatTemplates(source, {})
+    assert [each for each in DIALECTS if templates.habits(each).takes_late_system] == takers
