@@ -43,7 +43,7 @@ class Gateway:
     background: asyncio.Task[None]
 
     def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
-        self.settings = settings
+        self.settings, self.passed_headers = settings, settings.passed_headers
         block_size = settings.tree.block_size
         capacity = settings.tree.default_cache_tokens // block_size
         self.tree = (SharedTree if settings.redis.url else PrefixTree)(capacity)

@@ -30,7 +30,7 @@ _is_printable = re.compile(rb"[ -~]*").fullmatch
 
 async def serve_http(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
     """Answer a POST to one of the paths in `CODECS`."""
-    call = gateway.accounts.open(_call(scope, gateway.settings.passed_headers))
+    call = gateway.accounts.open(_call(scope, gateway.passed_headers))
     client, dispatch = _HttpClient(call, send), Dispatch(gateway.dispatcher, call)
     refusal = None
     try:

@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Iterable
-from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -198,7 +197,7 @@ class Settings(Section):
         lone = [TenantSettings(name="default", keys=[self.api_key])] if self.api_key else []
         return lone + self.tenants
 
-    @cached_property
+    @property
     def passed_headers(self) -> frozenset[bytes]:
         return frozenset(name.encode() for name in (*API_HEADERS, *self.pass_headers))
 
