@@ -25,15 +25,16 @@ Comparison = Callable[[dict[str, str], Path | None], Coroutine[None, None, None]
 
 class Router:
     def __init__(self, session: aiohttp.ClientSession, port: int, pid: int) -> None:
-        self._session, self._url, self.pid = session, f"http://127.0.0.1:{port}", pid
+        self._session, self.url, self.pid = session, f"http://127.0.0.1:{port}", pid
 
-    async def call(self, path: str, body: bytes | None) -> None:
+    async def call(self, path: str, body: bytes | None) -> aiohttp.ClientResponse:
         method, headers = "POST" if body else "GET", {"Content-Type": "application/json"}
         async with self._session.request(
-            method, self._url + path, data=body, headers=headers
+            method, self.url + path, data=body, headers=headers
         ) as reply:
             reply.raise_for_status()
             await reply.read()
+        return reply
 
     async def ask(self, chat: Iterator[bytes], turns: int) -> None:
         for _ in range(turns):
@@ -42,9 +43,10 @@ class Router:
 
 @asynccontextmanager
 async def started_routers(
-    commands: dict[str, str], workers: int, chats: Chats
+    commands: dict[str, str], workers: int, chats: Chats, arrivals: list[float] | None = None
 ) -> AsyncIterator[list[Router]]:
-    runner = web.AppRunner(stub_worker(MODEL, OUTPUT_TOKENS), access_log=None)
+    stub = stub_worker(MODEL, OUTPUT_TOKENS, [] if arrivals is None else arrivals)
+    runner = web.AppRunner(stub, access_log=None)
     await runner.setup()
     for _ in range(workers):
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -52,7 +54,7 @@ async def started_routers(
     async with aiohttp.ClientSession() as session, AsyncExitStack() as stack:
         stack.push_async_callback(runner.cleanup)
         yield [
-            await stack.enter_async_context(_started(command, urls, session, chats))
+            await stack.enter_async_context(started(command, urls, session, chats))
             for command in commands.values()
         ]
 
@@ -74,7 +76,7 @@ async def launched(command: str, urls: list[str]) -> AsyncIterator[tuple[int, in
 
 
 @asynccontextmanager
-async def _started(
+async def started(
     command: str, urls: list[str], session: aiohttp.ClientSession, chats: Chats
 ) -> AsyncIterator[Router]:
     async with launched(command, urls) as (port, pid):

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 
 import msgspec
 from aiohttp import web
@@ -14,7 +15,8 @@ TOKEN_INTERVAL = 0.003
 _is_streamed = re.compile(rb'"stream":\s*true').search
 
 
-def stub_worker(model: str, output_tokens: int) -> web.Application:
+def stub_worker(model: str, output_tokens: int, arrivals: list[float]) -> web.Application:
+    """`arrivals` gets the time at which each request's last byte came."""
     head = {"id": "chatcmpl-0123456789abcdef", "created": 1_800_000_000, "model": model}
     usage = {"prompt_tokens": 0, "completion_tokens": output_tokens, "total_tokens": output_tokens}
 
@@ -32,7 +34,9 @@ def stub_worker(model: str, output_tokens: int) -> web.Application:
     whole = msgspec.json.encode(head | {"choices": choices, "usage": usage})
 
     async def complete(request: web.Request) -> web.StreamResponse:
-        if not _is_streamed(await request.read()):
+        body = await request.read()
+        arrivals.append(time.perf_counter())
+        if not _is_streamed(body):
             return web.Response(body=whole, content_type="application/json")
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)

@@ -141,6 +141,8 @@ class _AgentEditor(AnswerEditor):
             for name in ("id", "previous_response_id"):
                 if isinstance(answer.get(name), str):
                     answer[name] = sign(answer[name])
+            if isinstance(answer.get("id"), str) and answer.get("store") is not False:
+                self.response_id = answer["id"]
 
     def _count(self, answer: Fields, final: bool) -> None:
         if isinstance(usage := answer.get("usage"), dict):

@@ -30,6 +30,8 @@ class Asked(msgspec.Struct, frozen=True):
     """A guess at its prompts after the first, which is the only one that is read."""
     previous_response: object = None
     """The id of a stored response that its prompt goes on from."""
+    preamble: int = 0
+    """A digest of what such a prompt must repeat, or else start differently."""
 
 
 class Translation(NamedTuple):

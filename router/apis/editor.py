@@ -45,6 +45,8 @@ class AnswerEditor(ABC):
 
     transcript: Transcript | None = None
     """Kept where another worker could continue the stream."""
+    response_id: str | None = None
+    """As the client knows it, if the worker may have stored the answer."""
 
     def __init__(self, edits: Edits) -> None:
         self._edits = edits

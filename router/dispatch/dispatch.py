@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import aiohttp
@@ -28,6 +29,8 @@ from router.scheduling.plan import Plan, PlanStep
 from router.scheduling.pool import Pool
 from router.settings.gateway import Settings
 from router.tenants.tenant import Tenant
+from router.tokenizer.prompt import Prompt
+from router.tokenizer.remainder import Remainder
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Dispatch:
         self._queued = 0.0
         self._reserved = 0
         self._first_token: float | None = None
+        self._remainder: Remainder | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -87,7 +91,7 @@ class Dispatch:
                 for step in plan:
                     attempt = self._begin(form, step, client)
                     await self._relay(Relay(attempt, blame), None if step.prefill_only else client)
-                return self._compare(attempt)
+                return self._learn_from(attempt)
             except WorkerFailed as failure:
                 blame.failed(worker, failure)
                 error = failure.error
@@ -100,6 +104,9 @@ class Dispatch:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         tenant, now = self._tenant, time.monotonic()
+        if self._remainder:
+            self._remainder.task.cancel()
+            self._remainder.on_read = None  # It refers back here, and so holds the body.
         last = self._attempt.result() if self._attempt else None
         if last and self._first_token:
             last = replace(last, first_token=self._first_token)
@@ -129,13 +136,25 @@ class Dispatch:
         self._model = served.name
         if body.fields.get("stream") and CODECS[self._call.path].generates:
             client.expect_stream()
-        request = await intake.read(self._call, self._tenant, body, served)
+        request = await intake.read(
+            self._call, self._tenant, body, served, early=not self._call.batch
+        )
         self._job = job = request.job
+        if remainder := request.remainder:
+            self._remainder, remainder.on_read = remainder, partial(self._complete, request)
         if job.computes:
             tokens = job.prompt.tokens + request.asked.further_tokens
             self._tenant.reserve(tokens, job.arrived)
             self._reserved = tokens
         return request
+
+    def _complete(self, request: Request, prompt: Prompt) -> None:
+        """Called once the rest of a prompt has been hashed."""
+        assert self._tenant is not None
+        self._job = request.pool.complete(request.job, prompt)
+        more = prompt.tokens - request.job.prompt.tokens
+        self._tenant.spend(more, time.monotonic())
+        self._reserved += more
 
     async def _acquire(self, pool: Pool, job: Job) -> Plan:
         """Wait in the pool's queue for a plan. Raises the pool's refusal."""
@@ -187,21 +206,22 @@ class Dispatch:
         finally:
             self._with.watchdog.forget(relay)
 
-    def _compare(self, attempt: Attempt) -> None:
-        """Let the fleet check the worker's counts against the gateway's."""
-        request, counts = attempt.request, attempt.editor.counts
-        one_prompt = not (request.resumption or request.asked.further_tokens)
-        if (
-            counts
-            and counts.prompt
-            and not counts.estimated
-            and one_prompt
-            and request.job.reads_cache
-        ):
-            self._with.fleet.answered(attempt.worker, attempt.reservation, counts)
+    def _learn_from(self, attempt: Attempt) -> None:
+        """Called once a request has its answer, with the worker's own counts."""
+        request, editor, reservation = attempt.request, attempt.editor, attempt.reservation
+        if not (counts := editor.counts) or counts.estimated or not counts.prompt:
+            return
+        if editor.response_id:
+            chains = self._with.intake.chains
+            chains.remember(editor.response_id, request.asked, reservation.job.prompt, counts)
+        if request.job.reads_cache and not (request.resumption or request.asked.further_tokens):
+            self._with.fleet.answered(attempt.worker, reservation, counts)
 
     async def _what_remains(self, first: Request, failed: Request) -> Request | None:
         """After a failure: the same request, or a continuation if it had begun to stream."""
+        if failed.remainder:
+            job = replace(failed.job, prompt=await failed.remainder.whole())
+            failed = replace(failed, job=job, remainder=None)
         broken = self._attempt
         if not (broken and broken.streaming):
             return failed

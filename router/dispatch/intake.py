@@ -10,9 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from router.apis import CODECS
-from router.apis.codec import Asked, Codec
+from router.apis.codec import Codec
 from router.apis.shapes import present
 from router.apis.steering import without_steering
+from router.dispatch.chains import Chains
 from router.dispatch.fitness import USUAL_ANSWERS, unfit_targets
 from router.dispatch.request import Call, Request
 from router.fleet.catalog import ServedModel
@@ -28,6 +29,7 @@ from router.tenants.isolation import tenant_salt
 from router.tenants.response_ids import ResponseIds
 from router.tenants.tenant import Tenant
 from router.tokenizer.prompt import Prompt
+from router.tokenizer.remainder import Remainder
 
 CACHE_KEY_FIELDS = ("extra_key", "lora_path")
 
@@ -50,6 +52,7 @@ class Intake:
         self._fleet, self._tenants, self._secret = fleet, tenants, settings.secret_bytes
         self._own_secret = secrets.token_bytes()
         self._most_bytes = settings.limits.body_bytes
+        self.chains = Chains(settings.tree.block_size)
 
     async def parse(self, call: Call, body: bytes) -> Body:
         if len(body) > self._most_bytes:  # A batch's line, as HTTP refuses it unread.
@@ -75,15 +78,27 @@ class Intake:
         body: Body,
         served: ServedModel,
         codec: Codec | None = None,
+        early: bool = False,
     ) -> Request:
-        """Nothing is sent or charged. `codec` is given for a body that has been translated."""
+        """Nothing is sent or charged. `codec` is given for a body that has been translated.
+
+        If `early`, it may leave a long new prompt's `remainder` for later.
+        """
         codec, fields, batch = codec or CODECS[call.path], body.fields, call.batch
         asked = await in_thread_if(body.heavy, codec.read, fields)
         salt, changes = self._isolation(tenant, codec, fields)
         changes |= without_steering(fields) | asked.changes
         changes.update(batch.overrides if batch else {})
         changes |= self._renaming(fields, served, tenant)
-        prompt = (batch and batch.prompt) or await self._prompt(codec, asked, body, served, salt)
+        pool = served.pool
+        output = codec.generates * (asked.max_tokens or USUAL_ANSWERS * pool.context.learned.output)
+        # Near the limit, or behind a queue, there is a use for the whole prompt and no hurry.
+        early = early and asked.reads_cache and pool.policy.decides_early and not pool.queue
+        room = served.least_context - output if early else 0
+        read = (batch and batch.prompt) or await self._prompt(codec, body, served, salt, room)
+        prompt, remainder = (read.opening, read) if isinstance(read, Remainder) else (read, None)
+        if asked.previous_response:
+            prompt = self.chains.continued(asked, prompt)
         if prompt.exact and asked.reads_cache and fields.get("truncation") != "auto":
             _check_length(prompt.tokens, served)
         ids = self._response_ids(tenant) if codec.stores_responses else None
@@ -93,8 +108,7 @@ class Intake:
             changes["previous_response_id"], name = ids.trace(asked.previous_response, targets)
             home = targets[name]
         needs_salt, pinned = self._tenants.needs_salts and codec.computes, asked.previous_response
-        output = asked.max_tokens or USUAL_ANSWERS * served.pool.context.learned.output
-        length = 0 if pinned else prompt.tokens + codec.generates * output
+        length = 0 if pinned else prompt.tokens + output
         job = Job(
             prompt,
             time.monotonic(),
@@ -112,7 +126,20 @@ class Intake:
             unfit=unfit_targets(served, codec, call.path, length, needs_salt),
             prefill_first=bool(batch and batch.on_prefilled and codec.one_token),
         )
-        return Request(call, codec, asked, body.raw, changes, salt, needs_salt, ids, served, job)
+        return Request(
+            call,
+            codec,
+            asked,
+            body.raw,
+            changes,
+            salt,
+            needs_salt,
+            ids,
+            served,
+            job,
+            None,
+            remainder,
+        )
 
     async def translated(self, request: Request) -> Request:
         """The same request, for a worker that lacks its API. Raises for what has no other form."""
@@ -124,8 +151,9 @@ class Intake:
         return replace(request, codec=codec, asked=asked, body=body, changes=changes)
 
     async def _prompt(
-        self, codec: Codec, asked: Asked, body: Body, served: ServedModel, salt: str | None
-    ) -> Prompt:
+        self, codec: Codec, body: Body, served: ServedModel, salt: str | None, room: float
+    ) -> Prompt | Remainder:
+        """It may stop at the end of its match if it seems to have at most `room` tokens."""
         raw, fields, heavy = body
         reader, habits = self._fleet.reader(served), self._fleet.readers.get(served.model).habits
         readable = await in_thread_if(heavy, codec.prompt_fields, fields, habits)
@@ -134,10 +162,13 @@ class Intake:
             return Prompt(size // BYTES_PER_TOKEN, b"", exact=False)
         weights = served.model.cache_name if served.model else fields.get("model") or ""
         namespace = (weights, salt or str(fields.get("cache_salt") or ""), *_other_keys(fields))
-        most = _worth_reading(served)
-        prompt = await reader.read(readable, codec.templated, namespace, most, heavy)
-        # What follows a stored response is no prefix, but its size is still the work to be done.
-        return Prompt(prompt.tokens, b"", exact=False) if asked.previous_response else prompt
+        arguments = readable, codec.templated, namespace, _worth_reading(served), heavy
+        if room <= 0:
+            return await reader.read(*arguments)
+        ended = served.pool.match_has_ended
+        return await reader.read_enough(
+            *arguments, lambda opening: opening.tokens <= room and ended(opening.hashes)
+        )
 
     def _renaming(self, fields: Fields, served: ServedModel, tenant: Tenant) -> Fields:
         """For an alias. Also for no name, if the worker's default may not be the tenant's."""

@@ -15,6 +15,7 @@ from router.scheduling.pool import Pool
 from router.scheduling.target import Target
 from router.tenants.response_ids import ResponseIds
 from router.tokenizer.prompt import Prompt
+from router.tokenizer.remainder import Remainder
 
 
 class BatchHints(NamedTuple):
@@ -61,6 +62,8 @@ class Request(msgspec.Struct, frozen=True):
     served: ServedModel
     job: Job
     resumption: Resumption | None = None
+    remainder: Remainder | None = None
+    """Set if the job has only its prompt's opening."""
 
     @property
     def path(self) -> str:

@@ -72,6 +72,8 @@ class Policy:
 
     backfills = False
     """Whether a new request may start ahead of waiting ones of its own tenant and priority."""
+    decides_early = False
+    """Whether a prompt may come with an estimated length, and hashes only just past its match."""
 
     def __init__(self, context: Context) -> None:
         self.context = context

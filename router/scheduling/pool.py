@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from router.index.entries import PrefixLock
 from router.protocol.errors import ApiError
 from router.scheduling import tuning
@@ -15,6 +17,7 @@ from router.scheduling.queue import OnDecided, QueueEntry
 from router.scheduling.retries import Retries
 from router.scheduling.target import Target
 from router.tokenizer.blocks import count_blocks, cut_blocks, hash_at
+from router.tokenizer.prompt import Prompt
 
 RETRY_AFTER = 5
 REVIEW_INTERVAL = 0.5
@@ -79,6 +82,26 @@ class Pool:
             expendable = self.queue.most_expendable(self._clock() - self._settings.ttft)
             self._refuse(expendable, _overloaded(429, "queue_full", "The gateway's queue is full."))
         return entry
+
+    def match_has_ended(self, hashes: bytes) -> bool:
+        """Whether no more of a prompt's hashes could lengthen any worker's match."""
+        return self.context.tree.root.follow(hashes)[1] < count_blocks(hashes)
+
+    def complete(self, job: Job, prompt: Prompt) -> Job:
+        """Called with the whole prompt of a job that was submitted with only its opening."""
+        whole, cached = replace(job, prompt=prompt), None
+        entry = next((each for each in self.queue.entries if each.job is job), None)
+        reservation = next((each for each in self.running if each.job is job), None)
+        if entry and entry.wait:
+            entry.job, cached = whole, entry.wait.cached
+        elif reservation:
+            cached = reservation.best
+        skip = count_blocks(job.prompt.hashes)
+        if cached is not None and self._was_evicted(prompt, cached, skip):
+            self.context.pressure.found_evicted()
+        if reservation:
+            self._extend(reservation, whole)
+        return whole
 
     def has_untried(self, job: Job) -> bool:
         """Whether a worker that has not failed a request could take it."""
@@ -204,13 +227,37 @@ class Pool:
         if 2 * cached > tokens:
             learned.count_warm(self.context.tree.outgrows(hashes))
         prefill = learned.typical.prefill(cached, tokens) / self._settings.ttft
-        evicted = (
-            prefill > tuning.HARMLESS_PREFILL
-            and learned.sessions > 1 / 2  # Holding helps sessions, and only delays documents.
-            and learned.reuse.was_seen(hashes, (cached + tokens) // 2 // self.context.block_size)
-        )
+        evicted = self._was_evicted(job.prompt, cached)
         self.context.pressure.arrived(effort, prefill > 1, evicted, now)
         learned.doubt_idle(self.targets, now)
+
+    def _was_evicted(self, prompt: Prompt, cached: int, skip: int = 0) -> bool:
+        """Whether it continues a session that no worker holds any more."""
+        learned, middle = self._learned, (cached + prompt.tokens) // 2 // self.context.block_size
+        return (
+            learned.typical.prefill(cached, prompt.tokens) / self._settings.ttft
+            > tuning.HARMLESS_PREFILL
+            and learned.sessions > 1 / 2  # Holding helps sessions, and only delays documents.
+            and learned.reuse.was_seen(prompt.hashes, middle, skip)
+        )
+
+    def _extend(self, reservation: Reservation, job: Job) -> None:
+        """Lock the rest of a running prompt, and replace the estimate of its length."""
+        target, tree, now = reservation.target, self.context.tree, self._clock()
+        opening, more = reservation.lock, job.prompt.tokens - reservation.job.prompt.tokens
+        lock = tree.lock(target.shelf, self._stored_part(job, target), now)
+        tree.unlock(opening, None, now)
+        lock.known, lock.loaded = opening.known, opening.loaded
+        lock.answer, lock.idle = opening.answer, opening.idle
+        self._learned.reuse.asked(lock.hashes, now, skip=count_blocks(opening.hashes))
+        target.mark(now)
+        target.charge(0, more, more)
+        if reservation.through == target.backlog.sent:
+            target.add_prefill(job.prompt.tokens - more, job.prompt.tokens, 0, now)
+            reservation.through = target.backlog.sent
+        else:
+            reservation.mark = None  # The estimate stays in the backlog, and would spoil a sample.
+        reservation.job, reservation.lock = job, lock
 
     def _start(self, entry: QueueEntry, start: Start) -> None:
         job, (target, hits, reason), now = entry.job, start, self._clock()

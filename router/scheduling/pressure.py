@@ -61,6 +61,10 @@ class Pressure:
         self._sums = [keep * total + new for total, new in zip(self._sums, news, strict=True)]
         self._seconds = keep * self._seconds + gap
 
+    def found_evicted(self) -> None:
+        """Called for an arrival that only its whole prompt has shown to be `evicted`."""
+        self._sums = list(map(add, self._sums, Demand(evicted=1)))
+
     def recomputed(self, effort: Effort) -> None:
         """Called when a request starts on a worker that holds less of it than another.
 

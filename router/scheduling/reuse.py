@@ -40,13 +40,17 @@ class Reuse:
         """That a block which has been idle for `age` is used within the horizon."""
         return self._chances[bisect(AGES, age)]
 
-    def was_seen(self, hashes: bytes, depth: int) -> bool:
-        """Whether an earlier prompt agreed with this one for about `depth` blocks."""
-        block = hash_at(hashes, SAMPLED_DEPTHS[bisect(SAMPLED_DEPTHS, depth) - 1] - 1)
-        return block in self._recent or block in self._older
+    def was_seen(self, hashes: bytes, depth: int, skip: int = 0) -> bool:
+        """Whether an earlier prompt agreed with this one for about `depth` blocks.
 
-    def asked(self, hashes: bytes, now: float) -> None:
-        for end, weight in _SAMPLES:
+        The first `skip` blocks are left out, here and in `asked`: they were dealt with before.
+        """
+        sampled = SAMPLED_DEPTHS[bisect(SAMPLED_DEPTHS, depth) - 1]
+        block = hash_at(hashes, sampled - 1)
+        return sampled > skip and (block in self._recent or block in self._older)
+
+    def asked(self, hashes: bytes, now: float, skip: int = 0) -> None:
+        for end, weight in _SAMPLES[bisect(SAMPLED_DEPTHS, skip) :]:
             if end > len(hashes):
                 break
             block = hashes[end - HASH_BYTES : end]

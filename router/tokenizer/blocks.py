@@ -6,6 +6,7 @@ hashes travel packed in one `bytes`, and a last partial block has none.
 """
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable
 from hashlib import blake2b
 
@@ -65,3 +66,9 @@ def hash_at(hashes: bytes, block: int) -> bytes:
     """The hash of one block, or nothing past the end."""
     start = block * HASH_BYTES
     return hashes[start : start + HASH_BYTES]
+
+
+def common_blocks(one: bytes, other: bytes) -> int:
+    """Hashes are chained, so once two prompts differ they differ in every later block."""
+    blocks = range(min(count_blocks(one), count_blocks(other)))
+    return bisect_left(blocks, True, key=lambda at: hash_at(one, at) != hash_at(other, at))

@@ -14,7 +14,7 @@ only on the bytes that its key digests, so checkpoints made by different request
 import math
 import secrets
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from hashlib import blake2b
 from threading import Lock
 from typing import NamedTuple
@@ -124,6 +124,14 @@ class Encoding:
             self._add_pages(end, hold_gil=True)
         return quick
 
+    def first_pages(self) -> Iterator[tuple[int, bytes]]:
+        """Encode a few more pages. After each: as `finish`, with a guess at the whole size."""
+        stop = min(self._at.cut + self._encoder.inline_bytes, len(self._data))
+        while (end := self._offset + PAGE_BYTES) <= stop and not self.is_small:
+            self._add_pages(end, hold_gil=True)
+            if cut := self._at.cut:
+                yield self._at.token_bytes * len(self._data) // cut, self._output()
+
     def finish(self) -> tuple[int, bytes]:
         """The size of the whole prompt's packed tokens, and all the fold's output."""
         size, hold_gil = len(self._data), self.is_small
@@ -133,8 +141,11 @@ class Encoding:
             tip = [self._checkpoint(tip_end, hold_gil)] if tip_end > self._offset else []
             self._cache.keep(self._pages + tip)
             self._encode_to(size, hold_gil, self._encoder.tail)
+        return self._at.token_bytes, self._output()
+
+    def _output(self) -> bytes:
         paged = [checkpoint.output for _, checkpoint in self._pages]
-        return self._at.token_bytes, b"".join([self._start.output, *paged, self._unpaged])
+        return b"".join([self._start.output, *paged, self._unpaged])
 
     def _add_pages(self, stop: int, hold_gil: bool) -> None:
         while (end := self._offset + PAGE_BYTES) <= stop and not self._is_over:

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import math
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from router.protocol.bounds import in_thread_if
@@ -15,6 +17,7 @@ from router.tokenizer.dialect import VLLM, Dialect, Habits
 from router.tokenizer.encoders import Encoder, RawEncoder
 from router.tokenizer.model import ModelTokenizer, adds_special_tokens, utf8
 from router.tokenizer.prompt import Prompt
+from router.tokenizer.remainder import Remainder
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +50,7 @@ class PromptReader:
         plain = Habits(dialect.system_separator)
         self.habits = tokenizer.templates.habits(dialect) if tokenizer else plain
         self._turns = asyncio.Lock()
+        self._remainders: set[Remainder] = set()
 
     async def read(
         self,
@@ -63,8 +67,28 @@ class PromptReader:
         encoding, exact = await in_thread_if(
             heavy, self._begin, fields, chat, namespace, most_tokens
         )
-        size, hashes = encoding.finish() if encoding.is_small else await self._gently(encoding)
-        return self._truncated(Prompt(size // TOKEN_BYTES, hashes, exact), fields)
+        return self._truncated(await self._finish(encoding, exact), fields)
+
+    async def read_enough(
+        self,
+        fields: Fields,
+        chat: bool,
+        namespace: tuple[str, ...],
+        most_tokens: float,
+        heavy: bool,
+        is_enough: Callable[[Prompt], bool],
+    ) -> Prompt | Remainder:
+        """As `read`, for a prompt that is not truncated, but it returns as soon as it can."""
+        arguments = fields, chat, namespace, most_tokens
+        encoding, exact = await in_thread_if(heavy, self._begin, *arguments)
+        for size, hashes in () if encoding.is_small else encoding.first_pages():
+            # The tree holds only the opening of such a prompt, so a match would seem to end there.
+            if alike := [r.task for r in self._remainders if hashes.startswith(r.opening.hashes)]:
+                await asyncio.wait(alike)
+                return await self.read(*arguments, heavy)
+            if is_enough(opening := Prompt(size // TOKEN_BYTES, hashes, exact=False)):
+                return self._put_off(opening, partial(self._finish, encoding, exact))
+        return await self._finish(encoding, exact)
 
     def token_ids(self, fields: Fields, chat: bool) -> list[int] | None:
         """A text prompt's tokens, or None if they cannot be known here. It blocks."""
@@ -81,6 +105,16 @@ class PromptReader:
         is_raw = isinstance(encoder, RawEncoder)  # It is quick, and its count is only a guess.
         limits = None if is_raw else EncodingLimits(most_tokens * TOKEN_BYTES, _LONGEST_PIECE)
         return Encoding(self.cache, namespace, encoder, data, fold, root, limits), exact
+
+    def _put_off(self, opening: Prompt, finish: Callable[[], Awaitable[Prompt]]) -> Remainder:
+        remainder = Remainder(opening, finish)
+        self._remainders.add(remainder)
+        remainder.task.add_done_callback(lambda _: self._remainders.remove(remainder))
+        return remainder
+
+    async def _finish(self, encoding: Encoding, exact: bool) -> Prompt:
+        size, hashes = encoding.finish() if encoding.is_small else await self._gently(encoding)
+        return Prompt(size // TOKEN_BYTES, hashes, exact)
 
     async def _gently(self, encoding: Encoding) -> tuple[int, bytes]:
         """The word table needs the GIL, so it takes short turns here. Other text gets a thread."""

@@ -2,7 +2,9 @@
 
 import re
 
+import msgspec
 from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
 from router.apis.agent import AgentCodec, named_event
 from router.apis.codec import Asked, Translation
@@ -30,7 +32,8 @@ class ResponsesCodec(AgentCodec):
         if fields.get("background"):
             message = "Background responses are not supported: use `stream` instead."
             raise ApiError(400, message, param="background")
-        asked = super().read(fields)
+        preamble = msgspec.json.encode([fields.get("instructions"), fields.get("tools")])
+        asked = replace(super().read(fields), preamble=xxh3_64_intdigest(preamble))
         if previous := fields.get("previous_response_id"):  # Only its worker knows how it starts.
             return replace(asked, reads_cache=False, previous_response=previous)
         return asked

@@ -3,8 +3,9 @@
 from bisect import bisect_left, insort
 from collections import deque
 
-from router.frontends.batch.plan import Item, common_blocks
+from router.frontends.batch.plan import Item
 from router.scheduling.target import Target
+from router.tokenizer.blocks import common_blocks
 
 MOST_OPEN = 128
 """Requests for each worker: enough to fill an engine's batch."""

@@ -1,12 +1,11 @@
 """Sorts requests by prefix, and cuts them into groups that each go to one worker."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 from router.frontends.batch.lines import Line
-from router.tokenizer.blocks import count_blocks, hash_at
+from router.tokenizer.blocks import common_blocks
 from router.tokenizer.prompt import Prompt
 
 WORTH_SHARING = 128
@@ -32,12 +31,6 @@ class Item:
 
 
 Group = list[Item]
-
-
-def common_blocks(one: bytes, other: bytes) -> int:
-    """Hashes are chained, so once two prompts differ they differ in every later block."""
-    blocks = range(min(count_blocks(one), count_blocks(other)))
-    return bisect_left(blocks, True, key=lambda at: hash_at(one, at) != hash_at(other, at))
 
 
 def work_of(group: Group) -> int:

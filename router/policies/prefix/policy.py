@@ -33,6 +33,7 @@ class PrefixPolicy(Policy):
     """The default policy. Those who can still be on time go first, and among them the cheapest."""
 
     backfills = True
+    decides_early = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

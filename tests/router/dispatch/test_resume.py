@@ -159,7 +159,8 @@ async def test_a_greedy_stream_on_the_real_model_is_the_same_wherever_it_is_cut(
         serving(create_app(WorkerOptions(model=MODEL, cache_tokens=4096))) as url,
         httpx.AsyncClient(timeout=60) as http,
         MockWorker(cutting, **card) as worker,
-        gateway(*({"url": worker.url, "name": name} for name in "ab")) as front,
+        # On a slow machine every cut may fall on one of them, which must stay in service.
+        gateway(*({"url": worker.url, "name": n} for n in "ab"), health={"failures": 99}) as front,
     ):
         for api, fields in (
             (front.openai.chat.completions, {"messages": messages, "max_tokens": 20}),
