@@ -32,6 +32,7 @@ admin_key: null  # for /admin and /metrics
 allow_public_without_keys: false  # true lets a gateway with no keys listen beyond loopback
 allow_shared_caches: false        # true lets tenants share an engine that takes no cache salt
 pass_headers: []  # clients' headers that reach workers, besides those of the APIs
+cors_origins: []  # web pages that may call the API, such as https://app.example.com
 
 pins:            # prompts kept in every worker's cache: see docs/fleet.md
   # - system: You are a careful assistant. Check each fact, and say so when you are not sure.

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from router.admin.routes import admin_routes
@@ -21,6 +22,8 @@ from router.gateway import Gateway, running
 from router.protocol.errors import ApiError, UnknownModel
 from router.protocol.keys import presented_key
 from router.settings.gateway import Settings
+
+ADMIN_PATHS = ("/admin", "/metrics")
 
 
 class App:
@@ -40,8 +43,21 @@ class App:
         api.get("/v1/models/{name:path}")(self._model)
         api.exception_handler(ApiError)(_render_error)
         api.exception_handler(HTTPException)(_render_no_route)
+        self._cross_origin = CORSMiddleware(
+            self._route,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._settings.cors_origins and not scope.get("path", "").startswith(ADMIN_PATHS):
+            await self._cross_origin(scope, receive, send)
+        else:
+            await self._route(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("path") in CODECS and scope.get("method") == "POST":
             await serve_http(self.gateway, scope, receive, send)
         elif scope.get("path", "").startswith(BATCH_PATHS):

@@ -65,8 +65,7 @@ class MockWorker:
 
     async def __aenter__(self):
         app = web.Application(client_max_size=2**27)
-        app.router.add_post("/v1/{path:.*}", self._generate)
-        app.router.add_post("/tokenize", self._generate)
+        app.router.add_post("/{path:(v[12]/.*|tokenize|score|classify|pooling)}", self._generate)
         app.router.add_get("/{path:.*}", self._get)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
@@ -85,7 +84,8 @@ class MockWorker:
         return web.Response(status=200 if request.path == "/health" else 404)
 
     async def _generate(self, request):
-        body = await request.json()
+        is_form = request.content_type == "multipart/form-data"
+        body = await (request.post() if is_form else request.json())
         self.bodies.append(body)
         self.headers.append(request.headers)
         self.active += 1

@@ -6,10 +6,11 @@ from typing import ClassVar, NamedTuple
 import msgspec
 
 from router.apis.editor import AnswerEditor, Edits
+from router.protocol.bounds import text_bytes
 from router.protocol.errors import ApiError
 from router.protocol.request import Fields
 from router.protocol.sse import encode_event
-from router.protocol.usage import whole_number
+from router.protocol.usage import BYTES_PER_TOKEN, whole_number
 from router.tokenizer.dialect import Habits
 
 CACHE_SKIPPING_FIELDS = ("prompt_logprobs", "echo", "truncate_prompt_tokens")
@@ -60,6 +61,9 @@ class Codec(ABC):
     computes: ClassVar[bool] = True
     generates: ClassVar[bool] = True
     """These two are as in a `Job`."""
+    takes_form: ClassVar[bool] = False
+    """Whether its body is a multipart form, and not JSON."""
+    in_batches: ClassVar[bool] = True
     one_token: ClassVar[Fields | None] = None
     """The changes that make a request stop after its prefill, where the API has any."""
 
@@ -77,6 +81,10 @@ class Codec(ABC):
     @abstractmethod
     def prompt_fields(self, fields: Fields, habits: Habits) -> Fields | None:
         """The request as the prompt reader takes it, or None if it has no prefix to route by."""
+
+    def guess_tokens(self, body: bytes) -> int:
+        """For a request that has no `prompt_fields`."""
+        return text_bytes(body) // BYTES_PER_TOKEN if self.computes else 0
 
     @abstractmethod
     def editor(self, asked: Asked, edits: Edits) -> AnswerEditor:

@@ -69,6 +69,11 @@ class AnswerEditor(ABC):
     @abstractmethod
     def whole(self, body: bytes) -> bytes: ...
 
+    def unread(self, body: bytes) -> bytes:
+        """In place of `whole`, for an answer that is not JSON and is not meant to be."""
+        self._annotated(None, 0)
+        return body
+
     def feed(self, read: bytes) -> bytes:
         """The bytes to send on. An API that has no streams is not expected to send one."""
         raise ValueError("the answer is a stream")

@@ -10,7 +10,7 @@ from router.tokenizer.dialect import Habits
 
 
 class PoolingCodec(Codec):
-    """Embeddings and reranking, which run the model once over their input."""
+    """Embeddings, scores and classes, which run the model once over their input."""
 
     generates = False
 
@@ -21,11 +21,16 @@ class PoolingCodec(Codec):
         return _UsageEditor(edits)
 
 
-class TokenizerCodec(PoolingCodec):
+class UnsaltedCodec(PoolingCodec):
+    """A route on which no engine takes a `cache_salt`."""
+
+    salted_by = ()
+
+
+class TokenizerCodec(UnsaltedCodec):
     """Calls that need only the worker's tokenizer. Their errors are those of the API `errors`."""
 
     computes = False
-    salted_by = ()
 
     def __init__(self, errors: Codec) -> None:
         self._errors = errors

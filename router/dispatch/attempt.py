@@ -27,11 +27,14 @@ from router.fleet.worker import Worker
 from router.protocol.asgi import JSON
 from router.protocol.bounds import LARGE_BODY, in_thread_if
 from router.protocol.errors import ApiError
+from router.protocol.forms import rewrite_form
 from router.protocol.request import Fields, with_fields
 from router.scheduling.plan import PlanStep
 
 LONGEST_EVENT = 64 * 2**20
-PASSED_ON = (b"content-type", b"retry-after")
+PASSED_ON = (b"content-type", b"retry-after", b"metadata")
+"""The last describes the tensors in a binary answer of vLLM's."""
+TENSORS = "application/octet-stream"
 NOT_THE_REQUESTS_FAULT = (401, 403, 404, 405, 408, 429)
 """Among the 4xx. The gateway has checked the key, the model and the route."""
 
@@ -76,12 +79,16 @@ class Attempt:
         request, changes, body = self.request, self._changes, self.request.body
         if request.needs_salt and not honours_salt(self.worker, request.codec):
             raise Unfit(cache_not_isolated())  # It joined while the request waited.
-        if changes:
-            body = await in_thread_if(len(body) > LARGE_BODY, with_fields, body, changes)
+        content_type, large = "application/json", len(body) > LARGE_BODY
+        if request.codec.takes_form:
+            form = body, request.call.content_type, changes
+            body, content_type = await in_thread_if(large, rewrite_form, *form)
+        elif changes:
+            body = await in_thread_if(large, with_fields, body, changes)
         headers = {
             **request.codec.default_headers,
             **request.call.headers,
-            "Content-Type": "application/json",
+            "Content-Type": content_type,
             "X-Request-Id": request.call.id,
             **request.call.trace_headers,
             **self.worker.headers_for(self.reservation.target),
@@ -186,6 +193,8 @@ class Attempt:
                 kind = NeedsTranslation if request.codec.translatable else Unfit
                 raise kind(ApiError(404, message, code="api_not_supported"))
             return self._refused(Reply(status, request.codec.worker_error(status, body), headers))
+        if not request.codec.generates and response.headers.get("Content-Type") == TENSORS:
+            return Reply(status, self.editor.unread(body), headers)
         try:
             body = self.editor.whole(body)
         except (ValueError, RecursionError) as error:

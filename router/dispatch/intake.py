@@ -4,6 +4,7 @@ import math
 import re
 import secrets
 import time
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -18,10 +19,10 @@ from router.dispatch.fitness import USUAL_ANSWERS, unfit_targets
 from router.dispatch.request import Call, Request
 from router.fleet.catalog import ServedModel
 from router.fleet.fleet import Fleet
-from router.protocol.bounds import LARGE_BODY, in_thread_if, parse_request, text_bytes
+from router.protocol.bounds import LARGE_BODY, in_thread_if, parse_request
 from router.protocol.errors import ApiError, UnknownModel, body_too_large, prompt_too_long
+from router.protocol.forms import parse_form
 from router.protocol.request import ABSENT, Fields
-from router.protocol.usage import BYTES_PER_TOKEN
 from router.scheduling.job import BACKGROUND, Job
 from router.settings.gateway import Settings
 from router.tenants.directory import Directory
@@ -57,7 +58,9 @@ class Intake:
     async def parse(self, call: Call, body: bytes) -> Body:
         if len(body) > self._most_bytes:  # A batch's line, as HTTP refuses it unread.
             raise body_too_large(self._most_bytes)
-        fields, heavy = await in_thread_if(len(body) > LARGE_BODY, parse_request, body)
+        is_form = CODECS[call.path].takes_form
+        parse = partial(parse_form, content_type=call.content_type) if is_form else parse_request
+        fields, heavy = await in_thread_if(len(body) > LARGE_BODY, parse, body)
         if overrides := call.batch and call.batch.overrides:
             fields = {n: v for n, v in {**fields, **overrides}.items() if v is not ABSENT}
         return Body(body, fields, heavy)
@@ -158,8 +161,7 @@ class Intake:
         reader, habits = self._fleet.reader(served), self._fleet.readers.get(served.model).habits
         readable = await in_thread_if(heavy, codec.prompt_fields, fields, habits)
         if readable is None:
-            size = await in_thread_if(heavy, text_bytes, raw) if codec.computes else 0
-            return Prompt(size // BYTES_PER_TOKEN, b"", exact=False)
+            return Prompt(await in_thread_if(heavy, codec.guess_tokens, raw), b"", exact=False)
         weights = served.model.cache_name if served.model else fields.get("model") or ""
         namespace = (weights, salt or str(fields.get("cache_salt") or ""), *_other_keys(fields))
         arguments = readable, codec.templated, namespace, _worth_reading(served), heavy

@@ -43,6 +43,7 @@ class Call(msgspec.Struct, frozen=True):
     batch: BatchHints | None = None
     headers: dict[str, str] = {}
     """The client's that go on to the worker."""
+    content_type: str = ""
 
 
 class Request(msgspec.Struct, frozen=True):

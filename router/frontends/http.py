@@ -1,6 +1,7 @@
 """The inference routes, as plain ASGI: a framework would cost more than all the rest."""
 
 import asyncio
+import math
 import re
 import secrets
 import time
@@ -19,6 +20,7 @@ from router.protocol.errors import ApiError, ClientLeft
 from router.protocol.keys import presented_key
 from router.protocol.sse import KEEP_ALIVE
 from router.scheduling.plan import Reservation
+from router.tenants.tenant import Tenant
 
 HANG_UP = (b"connection", b"close")
 KEEP_ALIVE_CHECK = 7.0
@@ -35,7 +37,8 @@ async def serve_http(gateway: Gateway, scope: Scope, receive: Receive, send: Sen
     refusal = None
     try:
         with dispatch:
-            dispatch.admit(gateway.tenants.authenticate(presented_key(scope)))
+            client.tenant = gateway.tenants.authenticate(presented_key(scope))
+            dispatch.admit(client.tenant)
             body = await _receive(gateway, scope, receive)
             await while_connected(receive, dispatch.serve(body, client))
     except ApiError as error:
@@ -51,6 +54,7 @@ async def serve_http(gateway: Gateway, scope: Scope, receive: Receive, send: Sen
 
 def _call(scope: Scope, passed: frozenset[bytes]) -> Call:
     request_id, trace_headers, priority, headers = "", {}, b"0", {}
+    content_type = ""
     for name, value in scope["headers"]:
         if name == b"x-request-id" and _is_plain_id(value):
             request_id = value.decode()
@@ -58,11 +62,20 @@ def _call(scope: Scope, passed: frozenset[bytes]) -> Call:
             trace_headers["traceparent"] = value.decode()
         elif name == b"x-prefixgate-priority":
             priority = value
+        elif name == b"content-type":
+            content_type = value.decode("latin-1")
         elif name in passed and _is_printable(value):
             headers[name.decode()] = value.decode()
     request_id = request_id or secrets.token_hex(12)
     return Call(
-        scope["path"], request_id, time.monotonic(), trace_headers, priority, headers=headers
+        scope["path"],
+        request_id,
+        time.monotonic(),
+        trace_headers,
+        priority,
+        None,
+        headers,
+        content_type,
     )
 
 
@@ -81,6 +94,7 @@ class _HttpClient:
 
     def __init__(self, call: Call, send: Send) -> None:
         self._call, self._send = call, send
+        self.tenant: Tenant | None = None
         self._route: list[Header] = []
         self._streaming = False
         self._wrote, self._latest = True, b""
@@ -146,4 +160,18 @@ class _HttpClient:
         self.expect_stream()
 
     def _with_ours(self, headers: list[Header]) -> list[Header]:
-        return [*headers, (b"x-request-id", self._call.id.encode()), *self._route]
+        headers = [*headers, (b"x-request-id", self._call.id.encode()), *self._route]
+        return headers + _rate_limits(self.tenant) if self.tenant else headers
+
+
+def _rate_limits(tenant: Tenant) -> list[Header]:
+    """In OpenAI's form."""
+    return [
+        (f"x-ratelimit-{figure}-{name}".encode(), str(value).encode())
+        for name, (most, remaining, seconds) in tenant.allowances(time.monotonic()).items()
+        for figure, value in (
+            ("limit", most),
+            ("remaining", remaining),
+            ("reset", f"{math.ceil(seconds)}s"),
+        )
+    ]

@@ -1,6 +1,7 @@
 """The gateway's settings. `config.yaml` shows each with its default."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, version
@@ -39,6 +40,15 @@ def _passable(name: str) -> str:
 
 
 HeaderName = Annotated[str, Field(pattern=r"^[\w-]+$"), AfterValidator(_passable)]
+
+
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", text := text.lower().rstrip("/")):
+        raise ValueError("must be * or look like https://host:port, with no path")
+    return text
+
+
+Origin = Annotated[str, AfterValidator(_origin)]
 
 
 class TenantSettings(Section):
@@ -177,6 +187,7 @@ class Settings(Section):
     allow_public_without_keys: bool = False
     allow_shared_caches: bool = False
     pass_headers: list[HeaderName] = []
+    cors_origins: list[Origin] = []
     pins: list[PinSettings] = []
     tokenizer: str | None = None
     models: list[ModelSettings] = []

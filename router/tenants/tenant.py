@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -34,6 +35,15 @@ class Bucket:
         return max(self.used + 1 - per_minute, 0) * 60 / per_minute if per_minute else 0
 
 
+class Allowance(NamedTuple):
+    """How one limit stands."""
+
+    per_minute: int
+    remaining: int
+    refilled_in: float
+    """Seconds until all of it is there again."""
+
+
 class Tenant:
     """A set of API keys, with what it has spent of its limits."""
 
@@ -54,6 +64,19 @@ class Tenant:
         if wait := self._requests.seconds_until_room(limits.requests_per_minute, now):
             return _limited(f"{limits.requests_per_minute} requests a minute", wait)
         return self._debt(now) if computes else None
+
+    def allowances(self, now: float) -> dict[str, Allowance]:
+        """Of its limits on `requests` and on `tokens`, where it has them."""
+        found = {}
+        for name, bucket, most in (
+            ("requests", self._requests, self.settings.requests_per_minute),
+            ("tokens", self._tokens, self.settings.tokens_per_minute),
+        ):
+            if most:
+                bucket.add(0, most, now)
+                used = max(bucket.used, 0)
+                found[name] = Allowance(most, int(max(most - used, 0)), used * 60 / most)
+        return found
 
     def admit(self, now: float, computes: bool = True) -> None:
         """Count a new request, or refuse it. `leave` must follow."""

@@ -16,6 +16,7 @@ from xxhash import xxh3_128_hexdigest
 from router.apis import CODECS
 from router.protocol.errors import ApiError
 
+URLS = sorted(path for path, codec in CODECS.items() if codec.in_batches)
 MOST_BYTES = 200 * 2**20
 MOST_REQUESTS = 50_000
 MOST_PROBLEMS = 1000
@@ -171,8 +172,8 @@ def _parse(text: bytes) -> _Request:
         raise _BadLine("missing_custom_id", "`custom_id` is missing or empty.")
     if request.method != "POST":
         raise _BadLine("invalid_method", '`method` must be "POST".')
-    if request.url not in CODECS:
-        raise _BadLine("invalid_url", f"`url` must be one of {', '.join(sorted(CODECS))}.")
+    if request.url not in URLS:
+        raise _BadLine("invalid_url", f"`url` must be one of {', '.join(URLS)}.")
     if not bytes(request.body).startswith(b"{"):
         raise _BadLine("missing_body", "`body` must be a JSON object.")
     return request
