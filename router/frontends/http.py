@@ -14,6 +14,7 @@ from router.dispatch.client import Reply
 from router.dispatch.dispatch import Dispatch
 from router.dispatch.failures import WorkersError, error_reply
 from router.dispatch.request import Call
+from router.frontends.compression import decompress
 from router.gateway import Gateway
 from router.protocol.asgi import EVENT_STREAM, Header, read_body, respond, while_connected
 from router.protocol.errors import ApiError, ClientLeft
@@ -80,13 +81,17 @@ def _call(scope: Scope, passed: frozenset[bytes]) -> Call:
 
 
 async def _receive(gateway: Gateway, scope: Scope, receive: Receive) -> bytes:
-    seconds = gateway.settings.timeouts.body
+    seconds, limit = gateway.settings.timeouts.body, gateway.settings.limits.body_bytes
     try:
         async with asyncio.timeout(seconds):
-            return await read_body(scope, receive, gateway.settings.limits.body_bytes)
+            body = await read_body(scope, receive, limit)
     except TimeoutError:
         message = f"The request body did not arrive within {seconds:g} s."
         raise ApiError(408, message, code="request_timeout") from None
+    encoding = dict(scope["headers"]).get(b"content-encoding", b"").decode("latin-1").lower()
+    if encoding in ("", "identity"):
+        return body
+    return await asyncio.to_thread(decompress, body, encoding, limit)
 
 
 class _HttpClient:
