@@ -37,5 +37,7 @@ class WorkerInfo(CacheInfo, kw_only=True):
     """The CurveZMQ key that both need, if the worker has an API key."""
     step_tokens: int | None = None
     max_running: int | None = None
+    handover_bytes: int = 0
+    """The largest body that it takes with a `TokenHandover` in it."""
     steps: int | None = None
     """Computed so far. If it stands still while requests wait, the engine is stuck."""

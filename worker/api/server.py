@@ -66,7 +66,7 @@ def build_app(options: WorkerOptions, runner: Runner, reader: RequestReader) -> 
         endpoint = CompletionEndpoint(engine, reader, admission, grammars, chat)
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     app.include_router(_model_routes(engine, reader, options.model))
-    app.include_router(_operator_routes(engine, reader.model, options.model, pins, publisher))
+    app.include_router(_operator_routes(engine, reader.model, options, pins, publisher))
     app.include_router(pins.routes())
     for kind in (ApiError, HTTPException, ClientLeft, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -127,7 +127,7 @@ def _model_routes(engine: Engine, reader: RequestReader, source: str) -> APIRout
 
 
 def _operator_routes(
-    engine: Engine, model: str, source: str, pins: PinRoutes, publisher: Publisher | None
+    engine: Engine, model: str, options: WorkerOptions, pins: PinRoutes, publisher: Publisher | None
 ) -> APIRouter:
     routes = APIRouter()
     registry = CollectorRegistry()
@@ -141,7 +141,7 @@ def _operator_routes(
     @routes.get("/info")
     async def info() -> Response:
         engine.check_alive()
-        return _json(_describe(engine, model, source, publisher))
+        return _json(_describe(engine, model, options, publisher))
 
     @routes.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
@@ -156,11 +156,14 @@ def _operator_routes(
     return routes
 
 
-def _describe(engine: Engine, model: str, source: str, publisher: Publisher | None) -> WorkerInfo:
+def _describe(
+    engine: Engine, model: str, options: WorkerOptions, publisher: Publisher | None
+) -> WorkerInfo:
     return WorkerInfo(
         **msgspec.structs.asdict(engine.scheduler.info()),
         model=model,
-        tokenizer=source,
+        tokenizer=options.model,
+        handover_bytes=options.max_body_bytes,
         context_tokens=engine.runner.spec.context_tokens,
         generation=engine.cache_generation,
         events=publisher.endpoint if publisher else None,
