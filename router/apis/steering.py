@@ -4,6 +4,7 @@ They can replace the prompt that was hashed, read or pin another request's KV ca
 connect to any address, or crash it.
 """
 
+from router.protocol.handover import HANDOVER_FIELD
 from router.protocol.request import ABSENT, Fields
 
 STEERING_FIELDS = frozenset(
@@ -18,6 +19,7 @@ STEERING_FIELDS = frozenset(
         *("migration_request", "with_cache", "preserve_cache"),
         # llama.cpp
         "id_slot",
+        HANDOVER_FIELD,
     }
 )
 

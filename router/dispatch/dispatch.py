@@ -25,12 +25,15 @@ from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
 from router.protocol.errors import ApiError, ClientLeft
 from router.scheduling.job import Job
-from router.scheduling.plan import Plan, PlanStep
+from router.scheduling.plan import Plan, PlanStep, Reservation
 from router.scheduling.pool import Pool
 from router.settings.gateway import Settings
 from router.tenants.tenant import Tenant
 from router.tokenizer.prompt import Prompt
 from router.tokenizer.remainder import Remainder
+
+WORTH_HANDING_OVER = 4096
+"""In tokens that a worker has not seen. It has checkpoints of its own for the others."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ class Dispatch:
             try:
                 worker = self._with.fleet.workers[plan[-1].reservation.target.worker]
                 form = await self._in_its_api(request, worker)
+                if room := _room_for_tokens(form, plan[-1].reservation, worker):
+                    form = await self._with.intake.with_tokens(form, room)
                 for step in plan:
                     attempt = self._begin(form, step, client)
                     await self._relay(Relay(attempt, blame), None if step.prefill_only else client)
@@ -263,3 +268,12 @@ class Dispatch:
             case asyncio.CancelledError():  # Only a batch is cancelled while the gateway runs.
                 return ("cancelled", 200, None) if self._call.batch else ("error", 500, "shutdown")
         return "error", 500, None
+
+
+def _room_for_tokens(request: Request, reservation: Reservation, worker: Worker) -> int:
+    """The body's limit, if the worker should be handed the prompt's token ids. Otherwise 0."""
+    prompt = request.job.prompt
+    if prompt.tokens - reservation.predicted < max(WORTH_HANDING_OVER, prompt.tokens // 8):
+        return 0
+    is_plain = prompt.exact and not (request.resumption or request.asked.further_tokens)
+    return worker.engine.capabilities.handover_bytes if is_plain and worker.engine else 0

@@ -22,6 +22,7 @@ from router.fleet.fleet import Fleet
 from router.protocol.bounds import LARGE_BODY, in_thread_if, parse_request
 from router.protocol.errors import ApiError, UnknownModel, body_too_large, prompt_too_long
 from router.protocol.forms import parse_form
+from router.protocol.handover import HANDOVER_FIELD
 from router.protocol.request import ABSENT, Fields
 from router.scheduling.job import BACKGROUND, Job
 from router.settings.gateway import Settings
@@ -33,6 +34,8 @@ from router.tokenizer.prompt import Prompt
 from router.tokenizer.remainder import Remainder
 
 CACHE_KEY_FIELDS = ("extra_key", "lora_path")
+HANDOVER_BYTES_PER_TOKEN = 6
+"""Four in base64, with some to spare for the gateway's other changes."""
 
 _is_priority = re.compile(rb"-?\d{1,2}").fullmatch
 
@@ -153,6 +156,17 @@ class Intake:
         changes = asked.changes | present(model=request.changes.get("model"))
         return replace(request, codec=codec, asked=asked, body=body, changes=changes)
 
+    async def with_tokens(self, request: Request, room: int) -> Request:
+        """The same request with its token ids, if they are at hand and its body has `room`."""
+        codec, served = request.codec, request.served
+        if len(request.body) + HANDOVER_BYTES_PER_TOKEN * request.job.prompt.tokens > room:
+            return request
+        _, fields, heavy = await self.parse(request.call, request.body)
+        arguments = fields, codec.templated, _namespace(fields, served, request.salt)
+        if tokens := await in_thread_if(heavy, self._fleet.reader(served).handover, *arguments):
+            return replace(request, changes=request.changes | {HANDOVER_FIELD: tokens})
+        return request
+
     async def _prompt(
         self, codec: Codec, body: Body, served: ServedModel, salt: str | None, room: float
     ) -> Prompt | Remainder:
@@ -162,8 +176,7 @@ class Intake:
         readable = await in_thread_if(heavy, codec.prompt_fields, fields, habits)
         if readable is None:
             return Prompt(await in_thread_if(heavy, codec.guess_tokens, raw), b"", exact=False)
-        weights = served.model.cache_name if served.model else fields.get("model") or ""
-        namespace = (weights, salt or str(fields.get("cache_salt") or ""), *_other_keys(fields))
+        namespace = _namespace(fields, served, salt)
         arguments = readable, codec.templated, namespace, _worth_reading(served), heavy
         if room <= 0:
             return await reader.read(*arguments)
@@ -200,6 +213,11 @@ def _priority(call: Call, tenant: Tenant) -> int:
     if not _is_priority(call.priority):
         raise ApiError(400, "x-prefixgate-priority must be a whole number from -99 to 99.")
     return min(int(call.priority), tenant.settings.max_priority)
+
+
+def _namespace(fields: Fields, served: ServedModel, salt: str | None) -> tuple[str, ...]:
+    weights = served.model.cache_name if served.model else fields.get("model") or ""
+    return weights, salt or str(fields.get("cache_salt") or ""), *_other_keys(fields)
 
 
 def _other_keys(fields: Fields) -> list[str]:

@@ -39,10 +39,11 @@ class Checkpoint(NamedTuple):
     token_bytes: int
     carry: bytes
     output: bytes
+    tokens: bytes = b""
 
     @property
     def size(self) -> int:
-        return _ENTRY_BYTES + len(self.carry) + len(self.output)
+        return _ENTRY_BYTES + len(self.carry) + len(self.output) + len(self.tokens)
 
 
 class EncodingLimits(NamedTuple):
@@ -57,8 +58,8 @@ class EncodingLimits(NamedTuple):
 class CheckpointCache:
     """Least recently used checkpoints, bounded in bytes. Threads may share it."""
 
-    def __init__(self, limit: int) -> None:
-        self.size = 0
+    def __init__(self, limit: int, keeps_tokens: bool = False) -> None:
+        self.size, self.keeps_tokens = 0, keeps_tokens
         self.seed = secrets.randbits(64)
         self._limit = limit
         self._entries: OrderedDict[bytes, Checkpoint] = OrderedDict()
@@ -100,7 +101,7 @@ class Encoding:
         self._start = self._at = Checkpoint(0, len(encoder.head), *fold(carry, encoder.head))
         self._key = b""
         self._offset = 0
-        self._unpaged = b""  # Output since the last whole page.
+        self._unpaged = self._unpaged_tokens = b""  # Since the last whole page.
         self._skip_pages()
         self._skip_tip()
 
@@ -143,6 +144,11 @@ class Encoding:
             self._encode_to(size, hold_gil, self._encoder.tail)
         return self._at.token_bytes, self._output()
 
+    def tokens(self) -> bytes:
+        """After `finish`, if the cache `keeps_tokens`."""
+        paged = [checkpoint.tokens for _, checkpoint in self._pages]
+        return b"".join([self._encoder.head, *paged, self._unpaged_tokens])
+
     def _output(self) -> bytes:
         paged = [checkpoint.output for _, checkpoint in self._pages]
         return b"".join([self._start.output, *paged, self._unpaged])
@@ -150,7 +156,8 @@ class Encoding:
     def _add_pages(self, stop: int, hold_gil: bool) -> None:
         while (end := self._offset + PAGE_BYTES) <= stop and not self._is_over:
             self._pages.append(self._checkpoint(end, hold_gil))
-            self._key, self._offset, self._unpaged = self._pages[-1][0], end, b""
+            self._key, self._offset = self._pages[-1][0], end
+            self._unpaged = self._unpaged_tokens = b""
 
     def _key_to(self, end: int) -> bytes:
         page = self._data[self._offset : end]
@@ -169,6 +176,7 @@ class Encoding:
         for end in range(furthest - furthest % TIP_STEP, self._offset, -TIP_STEP):
             if checkpoint := self._cache.get(self._key_to(end)):
                 self._at, self._unpaged = checkpoint, checkpoint.output
+                self._unpaged_tokens = checkpoint.tokens
                 return
 
     def _checkpoint(self, end: int, hold_gil: bool) -> tuple[bytes, Checkpoint]:
@@ -178,11 +186,13 @@ class Encoding:
             cut = len(page.rstrip(_INSIDE_A_CHARACTER)) - 1
         if cut is not None and self._offset + cut > self._at.cut:
             self._encode_to(self._offset + cut, hold_gil)
-        at = self._at
-        return self._key_to(end), Checkpoint(at.cut, at.token_bytes, at.carry, self._unpaged)
+        at, new = self._at, (self._unpaged, self._unpaged_tokens)
+        return self._key_to(end), Checkpoint(at.cut, at.token_bytes, at.carry, *new)
 
     def _encode_to(self, cut: int, hold_gil: bool, then: bytes = b"") -> None:
         at = self._at
         tokens = self._encoder.encode(self._data[at.cut : cut], at.cut == 0, hold_gil) + then
         self._at = Checkpoint(cut, at.token_bytes + len(tokens), *self._fold(at.carry, tokens))
         self._unpaged += self._at.output
+        if self._cache.keeps_tokens:
+            self._unpaged_tokens += tokens

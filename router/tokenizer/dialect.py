@@ -15,6 +15,8 @@ class Dialect(NamedTuple):
     """Joins the system blocks of a Messages request."""
     checks_late_system: bool = True
     """Whether it notices a template that drops a system message in mid-chat, without raising."""
+    takes_tokens: bool = False
+    """Whether it can be handed a prompt's tokens, so that they are worth keeping."""
 
 
 class Habits(NamedTuple):
@@ -29,10 +31,11 @@ class Habits(NamedTuple):
 
 GENERIC = Dialect("\n", rewrites_tools=True, ignored_fields=frozenset({"input_ids"}))
 VLLM = GENERIC._replace(checks_late_system=False)
+PREFIXGATE = GENERIC._replace(takes_tokens=True)
 SGLANG = Dialect(
     " ",
     rewrites_tools=False,
     ignored_fields=frozenset({"add_generation_prompt", "chat_template", "documents"}),
     system_separator="\n",
 )
-DIALECTS = (GENERIC, VLLM, SGLANG)
+DIALECTS = (GENERIC, VLLM, SGLANG, PREFIXGATE)

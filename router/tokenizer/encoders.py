@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hashlib import sha256
 from typing import TYPE_CHECKING, Protocol
 
 from router.tokenizer.blocks import pack_tokens
@@ -40,17 +41,28 @@ class TextEncoder:
     inline_bytes = 8 << 10
 
     def __init__(
-        self, backend: Tokenizer, cuts: Cuts, words: WordTable | None, add_special_tokens: bool
+        self,
+        backend: Tokenizer,
+        cuts: Cuts,
+        words: WordTable | None,
+        add_special_tokens: bool,
+        identity: str,
     ) -> None:
+        """`identity` is a digest of all else that decides which tokens a text gets."""
         self._backend = backend
         self._cuts = cuts
         self._words = words
         self.name = f"text, add_special_tokens={add_special_tokens}"
+        self._identity = f"{identity}, {self.name}".encode()
         lead = backend.encode(_LEAD, add_special_tokens=add_special_tokens)
         self._lead_tokens = lead.special_tokens_mask.count(0)
         start = lead.special_tokens_mask.index(0) if self._lead_tokens else 0
         self.head = pack_tokens(lead.ids[:start])
         self.tail = pack_tokens(lead.ids[start + self._lead_tokens :])
+
+    def proof(self, text: bytes) -> bytes:
+        """Two encoders that give the same for a text give it the same tokens."""
+        return sha256(self._identity + text).digest()
 
     def last_cut(self, window: bytes) -> int | None:
         return self._cuts.last(window)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from array import array
+from hashlib import sha256
 from typing import Any, Self
 
 import msgspec
@@ -22,7 +24,7 @@ class ModelTokenizer:
     """A model's tokenizer and chat templates, with transformers' ids. Threads may share one."""
 
     def __init__(self, hf: Any, cache_bytes: int = 64 << 20) -> None:
-        from tokenizers import Tokenizer
+        from tokenizers import Tokenizer, __version__
 
         if not hasattr(hf, "backend_tokenizer"):
             raise ValueError(f"{type(hf).__name__} is not backed by the `tokenizers` library.")
@@ -36,7 +38,11 @@ class ModelTokenizer:
         backend.encode_special_tokens = hf.split_special_tokens
         spec = msgspec.json.decode(saved)
         cuts, words = Cuts(spec, hf.split_special_tokens), WordTable.of(backend, spec)
-        self._encoders = {add: TextEncoder(backend, cuts, words, add) for add in (False, True)}
+        parts = saved, __version__, str(hf.split_special_tokens), sys.byteorder
+        identity = sha256("\n".join(parts).encode()).hexdigest()
+        self._encoders = {
+            add: TextEncoder(backend, cuts, words, add, identity) for add in (False, True)
+        }
         self._backend = backend
         self._cache = CheckpointCache(cache_bytes)
 
@@ -52,11 +58,15 @@ class ModelTokenizer:
     def encoder(self, add_special_tokens: bool) -> TextEncoder:
         return self._encoders[add_special_tokens]
 
-    def chat_token_ids(self, fields: Fields, namespace: str = "") -> array[int]:
+    def chat_text(self, fields: Fields) -> str:
         text, has_media = self.templates.render(fields, VLLM)
         if has_media:
             raise invalid("messages", "has an image, video, audio or file; only text is read.")
-        return self.text_token_ids(text, adds_special_tokens(fields, chat=True), namespace)
+        return text
+
+    def chat_token_ids(self, fields: Fields, namespace: str = "") -> array[int]:
+        special = adds_special_tokens(fields, chat=True)
+        return self.text_token_ids(self.chat_text(fields), special, namespace)
 
     def text_token_ids(
         self, text: str, add_special_tokens: bool = True, namespace: str = ""

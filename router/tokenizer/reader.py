@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from router.protocol.bounds import in_thread_if
 from router.protocol.errors import ApiError
+from router.protocol.handover import TokenHandover
 from router.protocol.request import Fields
 from router.tokenizer.blocks import TOKEN_BYTES, BlockHasher, cut_blocks, pack_tokens
 from router.tokenizer.canonical import canonical_chat, canonical_value
 from router.tokenizer.checkpoints import CheckpointCache, Encoding, EncodingLimits
 from router.tokenizer.dialect import VLLM, Dialect, Habits
-from router.tokenizer.encoders import Encoder, RawEncoder
+from router.tokenizer.encoders import Encoder, RawEncoder, TextEncoder
 from router.tokenizer.model import ModelTokenizer, adds_special_tokens, utf8
 from router.tokenizer.prompt import Prompt
 from router.tokenizer.remainder import Remainder
@@ -44,7 +45,7 @@ class PromptReader:
         dialect: Dialect = VLLM,
     ) -> None:
         self.tokenizer = tokenizer
-        self.cache = CheckpointCache(cache_bytes)
+        self.cache = CheckpointCache(cache_bytes, dialect.takes_tokens)
         self._hasher = hasher
         self._dialect = dialect
         plain = Habits(dialect.system_separator)
@@ -96,6 +97,21 @@ class PromptReader:
         if not (exact and self.tokenizer) or isinstance(encoder, RawEncoder):
             return None
         return self.tokenizer.plain_token_ids(data.decode(), adds_special_tokens(fields, chat))
+
+    def handover(
+        self, fields: Fields, chat: bool, namespace: tuple[str, ...]
+    ) -> TokenHandover | None:
+        """The tokens of a prompt that has been read, if its checkpoints still hold them."""
+        data, encoder, exact = self._source(fields, chat)
+        # A longer one may have been cut where its tokenizer would not cut.
+        if not (exact and self.cache.keeps_tokens and len(data) <= _LONGEST_PIECE):
+            return None
+        root, fold = self._hasher.root(*namespace), self._hasher.fold
+        encoding = Encoding(self.cache, namespace, encoder, data, fold, root)
+        if not (encoding.is_small and isinstance(encoder, TextEncoder)):
+            return None
+        encoding.finish()
+        return TokenHandover(encoder.proof(data), encoding.tokens())
 
     def _begin(
         self, fields: Fields, chat: bool, namespace: tuple[str, ...], most_tokens: float

@@ -61,6 +61,8 @@ class Capabilities:
     lower_tokens: int = 0
     """What it keeps besides, in host memory or on disk."""
     generation: str = ""
+    handover_bytes: int = 0
+    """As in `WorkerInfo`."""
     ranks: list[Gauges] = field(default_factory=lambda: [Gauges()])
     """One for each data-parallel rank, as each has a cache of its own."""
     counters: dict[int, object] = field(default_factory=dict)

@@ -5,6 +5,7 @@ import msgspec
 from router.fleet.engines.base import Adapter, EventSource
 from router.protocol.info import WorkerInfo
 from router.scheduling.target import Gauges
+from router.tokenizer.dialect import PREFIXGATE
 
 AGENT_PATHS = ("/v1/messages", "/v1/messages/count_tokens", "/v1/responses")
 
@@ -13,6 +14,7 @@ class PrefixgateAdapter(Adapter):
     """Reads all that our own worker tells from its `/info`."""
 
     name = "prefixgate"
+    dialect = PREFIXGATE
     salts = True
     continues_chats = True
 
@@ -24,6 +26,7 @@ class PrefixgateAdapter(Adapter):
         capabilities = self.capabilities
         capabilities.block_size, capabilities.cache_tokens = info.block_size, info.cache_tokens
         capabilities.lower_tokens = info.lower_tokens
+        capabilities.handover_bytes = info.handover_bytes
         capabilities.generation = info.generation
         source = info.events and EventSource(info.events, info.events_replay, info.events_key)
         capabilities.events = [source] if source else []

@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from router.protocol.errors import ApiError
-from router.tokenizer.dialect import DIALECTS, GENERIC, SGLANG, VLLM
+from router.tokenizer.dialect import GENERIC, SGLANG, VLLM
 from router.tokenizer.template import ChatTemplates
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }};{% endfor %}"
@@ -131,4 +131,6 @@ def test_refusals_name_their_cause(with_template, source, fields, cause):
 )
 def test_a_system_message_stays_in_mid_chat_only_where_the_engine_would_leave_it(source, takers):
     templates = ChatTemplates(source, {})
-    assert [each for each in DIALECTS if templates.habits(each).takes_late_system] == takers
+    assert [
+        each for each in (GENERIC, VLLM, SGLANG) if templates.habits(each).takes_late_system
+    ] == takers
