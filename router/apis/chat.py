@@ -14,7 +14,7 @@ from router.protocol.request import ABSENT, Fields, wants_usage, with_fields
 from router.protocol.sse import DONE, encode_event, event_data, split_events
 from router.protocol.usage import BYTES_PER_TOKEN, whole_number
 from router.tokenizer.dialect import Habits
-from router.tokenizer.messages import BILLING_HEADER
+from router.tokenizer.messages import BILLING_HEADER, unbilled
 
 # Quotes inside JSON strings are escaped, so generated text cannot imitate these. If it could,
 # it would only be decoded needlessly. Apart, they run several times faster than as one pattern.
@@ -92,10 +92,10 @@ def _without_billing_line(fields: Fields) -> Fields:
     match fields.get("messages"):
         case [{"role": "system", "content": str(text)} as first, *rest]:
             if text.startswith(BILLING_HEADER):
-                return {"messages": [first | {"content": text.partition("\n")[2]}, *rest]}
+                return {"messages": [first | {"content": unbilled(text)}, *rest]}
         case [{"role": "system", "content": [{"text": str(text)} as part, *parts]} as first, *rest]:
             if text.startswith(BILLING_HEADER):
-                kept = [part | {"text": text.partition("\n")[2]}] if "\n" in text else []
+                kept = [part | {"text": unbilled(text)}] if "\n" in text else []
                 return {"messages": [first | {"content": kept + parts}, *rest]}
     return {}
 

@@ -99,13 +99,13 @@ def _media_name(kind: str, part: dict[str, Any]) -> str:
     return f"<media {xxh3_64_hexdigest(msgspec.json.encode([kind, identity], order='sorted'))}>"
 
 
+def unbilled(text: str) -> str:
+    """A system prompt without its billing line."""
+    return text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text
+
+
 def _without_billing_header(texts: list[str]) -> list[str]:
-    # The header changes with every request, so vLLM drops it to keep the prefix cacheable.
-    return [
-        text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text
-        for text in texts
-        if not text.startswith(BILLING_HEADER) or "\n" in text
-    ]
+    return [unbilled(text) for text in texts if not text.startswith(BILLING_HEADER) or "\n" in text]
 
 
 def _assistant_fields(raw: Message, where: str) -> Message:

@@ -12,12 +12,14 @@ import msgspec
 import pytest
 from xxhash import xxh3_128_digest
 
+from router.fleet.subscriber import Subscriber
 from router.tokenizer.model import ModelTokenizer
 from tests.mocks import gateway, usage
 from tests.publisher import Publisher
 from tests.router.callers import smollm, words_of
 from tests.router.fleet.test_engines import publishing_vllm
-from tests.support import MODEL
+from tests.router.index.test_events import View
+from tests.support import MODEL, eventually, free_port
 
 pytest.importorskip("vllm")
 
@@ -184,3 +186,22 @@ async def test_a_wrong_template_does_no_harm(wrong):
     followed = await mean("events", "full", True, WRONG[wrong])
     assert followed > await mean("none", "full", False, WRONG[wrong]) - NOISE
     assert followed > await mean("no tokenizer", "full", False, WRONG[wrong], "absent") - NOISE
+
+
+async def test_a_long_replay_from_vllms_own_publisher_is_whole():
+    from vllm.distributed.kv_events import BlockStored, KVEventBatch, ZmqEventPublisher
+
+    view, (live, replay) = View(), (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
+    view.shelf.capacity, batches = 10**6, 9000
+    publisher = ZmqEventPublisher(0, live, replay)
+    for name in range(batches):
+        event = BlockStored([name], None, [name] * 200, 200, None, "GPU", None)
+        publisher.publish(KVEventBatch(name, [event]))
+    await asyncio.sleep(2)
+    task = asyncio.create_task(Subscriber(view.mirror, "127.0.0.1", live, replay).run())
+    try:
+        await eventually(lambda: view.held([batches - 1] * 200), 60)
+    finally:
+        task.cancel()
+        publisher.shutdown()
+    assert view.shelf.exact and view.shelf.size == batches * 100

@@ -70,6 +70,7 @@ class MessagesCodec(AgentCodec):
         return present(
             input_tokens=max(prompt - (cached or 0), 0),
             cache_read_input_tokens=cached,
+            cache_creation_input_tokens=None if cached is None else 0,
             output_tokens=chat_usage.get("completion_tokens") or 0,
         )
 

@@ -16,7 +16,7 @@ from router.apis.shapes import (
 )
 from router.protocol.request import Fields
 from router.tokenizer.dialect import Habits
-from router.tokenizer.messages import BILLING_HEADER
+from router.tokenizer.messages import BILLING_HEADER, unbilled
 
 TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 KNOWN_BLOCKS = (
@@ -63,9 +63,13 @@ def as_chat(fields: Fields, habits: Habits) -> Fields:
 
 def without_billing_line(fields: Fields) -> Fields:
     """The changes that drop it, for engines that would compute every prompt anew."""
-    blocks = objects(fields.get("system"))
-    kept = [block for block in blocks if not str(block.get("text")).startswith(BILLING_HEADER)]
-    return {"system": kept} if len(kept) < len(blocks) else {}
+    match system := fields.get("system"):
+        case str() if system.startswith(BILLING_HEADER):
+            return {"system": unbilled(system)}
+        case list() if any(text.startswith(BILLING_HEADER) for text in _texts(system)):
+            blocks = (each | {"text": unbilled(str(each.get("text")))} for each in objects(system))
+            return {"system": [block for block in blocks if block["text"]]}
+    return {}
 
 
 def _check(fields: Fields) -> None:
@@ -127,9 +131,8 @@ def _texts(content: Any) -> list[str]:
 
 
 def _system_texts(content: Any) -> list[str]:
-    if isinstance(content, str):
-        return [content] if content else []
-    return [text for text in _texts(content) if text and not text.startswith(BILLING_HEADER)]
+    texts = [content] if isinstance(content, str) else _texts(content)
+    return list(filter(None, map(unbilled, texts)))
 
 
 def _parts(content: Any, *kinds: str) -> list[Fields]:

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from router.protocol.sse import event_data, split_events
 from tests.mocks import DONE, MockWorker, event, gateway, open_stream, usage
-from tests.router.agents import SCHEMA, claude_code, codex, text
+from tests.router.agents import BILLING, SCHEMA, claude_code, codex, text
 from tests.router.callers import emulated
 from tests.router.dispatch.test_other_apis import ASK, messages, no_route, responses
 
@@ -231,6 +231,14 @@ async def test_a_native_engine_gets_the_apis_headers_and_no_billing_line():
     assert worker.bodies[1]["messages"][0]["content"] == first["content"][1:]
     passed = {name: worker.headers[0].get(name) for name in [*headers, "anthropic-version"]}
     assert list(passed.values()) == ["b", "t", None, None, "2023-06-01"]
+
+
+async def test_text_that_shares_a_block_with_the_billing_line_is_kept():
+    billed = BILLING.format(1) + "\nYou code."
+    async with MockWorker() as worker, gateway(worker) as front:
+        for system in (billed, [text(billed)]):
+            await front.http.post("/v1/messages", json=ASK | {"system": system})
+    assert [body["system"] for body in worker.bodies] == ["You code.", [text("You code.")]]
 
 
 def native_start(path):
