@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from router.apis.conceal import conceal
 from router.apis.continuation import Resumption, Transcript, as_one_request
@@ -81,6 +82,10 @@ class AnswerEditor(ABC):
     def close(self) -> bytes | None:
         """The stream's last bytes, or None if it has ended too early to be called complete."""
         return None
+
+    def set_prompt_tokens(self, tokens: int) -> None:
+        """Called before any of the answer, if `Edits` had only an estimate."""
+        self._edits = replace(self._edits, prompt_tokens=tokens)
 
     def output_began(self) -> None:
         self._began = time.monotonic()

@@ -41,11 +41,7 @@ class _Translator(Rewriter):
         super().__init__(edits, wants_usage=True, choices=1)
         self._codec, self._writer = codec, writer
         self._last_choice: Fields = {}
-        if edits.resumption:
-            writer.resume(edits.resumption)
-        else:
-            answer_id = f"{codec.id_prefix}_{secrets.token_hex(12)}"
-            writer.begin(edits.sign(answer_id) if edits.sign else answer_id, edits.prompt_tokens)
+        self._has_begun = False
 
     def whole(self, body: bytes) -> bytes:
         answer = msgspec.json.decode(super().whole(body), type=Fields)
@@ -75,7 +71,18 @@ class _Translator(Rewriter):
             self.transcript.latest = sent
         return sent
 
+    def _begin(self) -> None:
+        self._has_begun, edits = True, self._edits
+        if edits.resumption:
+            self._writer.resume(edits.resumption)
+        else:
+            answer_id = f"{self._codec.id_prefix}_{secrets.token_hex(12)}"
+            signed = edits.sign(answer_id) if edits.sign else answer_id
+            self._writer.begin(signed, edits.prompt_tokens)
+
     def _add(self, answer: Fields, name: str) -> None:
+        if not self._has_begun:
+            self._begin()
         for choice in objects(answer.get("choices"))[:1]:
             if isinstance(delta := choice.get(name), dict):
                 self._writer.add(delta)

@@ -6,7 +6,6 @@ import time
 from functools import partial
 
 import aiohttp
-from msgspec.structs import replace
 
 from router.apis.continuation import Resumption
 from router.apis.editor import AnswerEditor, Edits
@@ -62,7 +61,7 @@ class Attempt:
             self._changes = self._changes | (request.codec.one_token or {})
         batch = request.call.batch
         self._prefill_hits = {} if not batch or batch.prefill_hits is None else batch.prefill_hits
-        self._edits = edits = Edits(
+        edits = Edits(
             prompt_tokens=reservation.job.prompt.tokens,
             predicted=reservation.predicted,
             counts_hits=worker.counts_hits(request.path),
@@ -101,8 +100,7 @@ class Attempt:
                 allow_redirects=False,
             )
             if request.remainder:  # The answer's usage may need the prompt's length.
-                edits = replace(self._edits, prompt_tokens=(await request.remainder.whole()).tokens)
-                self.editor = request.codec.editor(request.asked, edits)
+                self.editor.set_prompt_tokens((await request.remainder.whole()).tokens)
             if response.status == 200 and response.content_type == "text/event-stream":
                 return await self._first_output(response)
             body = await response.read()

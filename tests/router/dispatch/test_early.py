@@ -8,8 +8,8 @@ from aiohttp import web
 from router.tokenizer import remainder
 from router.tokenizer.model import ModelTokenizer
 from tests.mocks import MockWorker, chat, gateway
-from tests.router.callers import caller, smollm, tenant
-from tests.router.dispatch.test_other_apis import responses
+from tests.router.callers import caller, emulated, smollm, tenant
+from tests.router.dispatch.test_other_apis import collect, messages, responses
 from tests.router.fleet.test_engines import predicted
 from tests.router.index.test_tree import audit
 from tests.support import MODEL, RedisServer, eventually
@@ -59,6 +59,17 @@ async def test_it_leaves_early_and_is_then_counted_and_matched_in_full():
         assert f"chosen={length(body) // 16 * 16};" in reply.headers["x-prefixgate-route"]
         assert front.is_idle()
         audit(front.gateway.tree)
+
+
+@pytest.mark.usefixtures("hashing_waits_for_the_answer")
+async def test_a_stream_knows_the_whole_length_from_its_first_event():
+    async with emulated() as url, gateway(url) as front:
+        body = chat(DOCUMENT, max_tokens=3)
+        stream = await front.openai.chat.completions.create(**body, stream=True)
+        assert [chunk async for chunk in stream][-1].usage.prompt_tokens == length(body)
+        body = chat("Another. " + DOCUMENT, max_tokens=3)
+        first, *_, last = await collect(messages(front).create(**body, stream=True))
+        assert (first.message.usage.input_tokens, last.type) == (length(body), "message_stop")
 
 
 async def test_every_gateway_has_it_whole_while_it_runs(tmp_path):
