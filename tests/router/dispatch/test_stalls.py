@@ -30,7 +30,7 @@ async def test_huge_prompts_are_tokenized_while_streams_and_probes_go_on(monkeyp
             await eventually(started.is_set)
             assert await streams_to_its_end(front)
             assert (await front.http.get("/health")).status_code == 200
-            assert len(worker.bodies) == 1
+            assert not huge.done()
         finally:
             release.set()
         assert [reply.status_code for reply in await huge] == [200] * 3
