@@ -8,18 +8,22 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from router.admin.routes import admin_routes
 from router.admin.scrape import own_metrics
 from router.admin.siblings import Siblings
 from router.apis import CODECS
+from router.fleet.engines.base import Card
 from router.frontends.batch.api.service import BATCH_PATHS, batch_api
 from router.frontends.http import serve_http
 from router.gateway import Gateway, running
 from router.protocol.errors import ApiError, UnknownModel
 from router.protocol.keys import presented_key
 from router.settings.gateway import Settings
+
+ADMIN_PATHS = ("/admin", "/metrics")
 
 
 class App:
@@ -39,8 +43,21 @@ class App:
         api.get("/v1/models/{name:path}")(self._model)
         api.exception_handler(ApiError)(_render_error)
         api.exception_handler(HTTPException)(_render_no_route)
+        self._cross_origin = CORSMiddleware(
+            self._route,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._settings.cors_origins and not scope.get("path", "").startswith(ADMIN_PATHS):
+            await self._cross_origin(scope, receive, send)
+        else:
+            await self._route(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("path") in CODECS and scope.get("method") == "POST":
             await serve_http(self.gateway, scope, receive, send)
         elif scope.get("path", "").startswith(BATCH_PATHS):
@@ -69,16 +86,16 @@ class App:
         return {"status": "ok"}
 
     async def _models(self, request: Request) -> dict[str, Any]:
-        self.gateway.tenants.authenticate(presented_key(request.scope))
-        models = self.gateway.fleet.catalog.listed.values()
-        return {"object": "list", "data": [model.card for model in models]}
+        return {"object": "list", "data": list(self._cards(request).values())}
 
     async def _model(self, name: str, request: Request) -> dict[str, Any]:
-        self.gateway.tenants.authenticate(presented_key(request.scope))
-        models = self.gateway.fleet.catalog.listed
-        if name not in models:
-            raise UnknownModel(name, list(models))
-        return models[name].card
+        if name not in (cards := self._cards(request)):
+            raise UnknownModel(name, list(cards))
+        return cards[name]
+
+    def _cards(self, request: Request) -> dict[str, Card]:
+        tenant = self.gateway.tenants.authenticate(presented_key(request.scope))
+        return self.gateway.fleet.catalog.cards(tenant.settings.models)
 
 
 async def _render_error(_: Request, error: ApiError) -> Response:

@@ -43,7 +43,7 @@ class Gateway:
     background: asyncio.Task[None]
 
     def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
-        self.settings = settings
+        self.settings, self.passed_headers = settings, settings.passed_headers
         block_size = settings.tree.block_size
         capacity = settings.tree.default_cache_tokens // block_size
         self.tree = (SharedTree if settings.redis.url else PrefixTree)(capacity)
@@ -57,7 +57,7 @@ class Gateway:
         self.pins = Pinner(settings, self.fleet, self.tree)
         self.sync: Sync | None = None
         if isinstance(self.tree, SharedTree):
-            replica = Replica(self.tree, self.scheduler, self.tenants, self.roster)
+            replica = Replica(self.tree, self.scheduler, self.tenants, self.roster, self.fleet)
             self.sync = Sync(settings.redis, replica)
         store = self.sync.store if self.sync else None
         self.activity = Activity(self.scheduler.queued_everywhere, store)

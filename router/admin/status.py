@@ -41,7 +41,7 @@ def _worker(gateway: Gateway, worker: Worker) -> dict[str, Any]:
         "matching": gateway.fleet.matching(worker),
         "events": gateway.fleet.events(worker),
         "lacks": worker.lacks,
-        "notes": worker.notes,
+        "notes": gateway.fleet.notes(worker),
         "ranks": [_rank(target, gateway.settings.tree.block_size) for target in worker.targets],
     }
 
@@ -53,6 +53,6 @@ def _rank(target: Target, block_size: int) -> dict[str, Any]:
         "view": "exact" if shelf.exact else "approximate",
         "requests": target.load.requests,
         "prefill_tokens": target.load.prefill,
-        "held_tokens": shelf.size * block_size,
+        "held_tokens": shelf.cached * block_size,
         "cache_tokens": shelf.capacity * block_size,
     }

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from router.apis.conceal import conceal
 from router.apis.continuation import Resumption, Transcript, as_one_request
@@ -21,6 +22,8 @@ class Edits(msgspec.Struct, frozen=True):
     prompt_tokens: int
     predicted: int = 0
     """The hit that the gateway expects, which stands in where the worker reports none."""
+    counts_hits: bool = True
+    """False where the worker's cached count of 0 means nothing."""
     queued: float = 0.0
     """Seconds from the request's arrival to this attempt."""
     cached_at_most: int | None = None
@@ -43,6 +46,8 @@ class AnswerEditor(ABC):
 
     transcript: Transcript | None = None
     """Kept where another worker could continue the stream."""
+    response_id: str | None = None
+    """As the client knows it, if the worker may have stored the answer."""
 
     def __init__(self, edits: Edits) -> None:
         self._edits = edits
@@ -65,6 +70,11 @@ class AnswerEditor(ABC):
     @abstractmethod
     def whole(self, body: bytes) -> bytes: ...
 
+    def unread(self, body: bytes) -> bytes:
+        """In place of `whole`, for an answer that is not JSON and is not meant to be."""
+        self._annotated(None, 0)
+        return body
+
     def feed(self, read: bytes) -> bytes:
         """The bytes to send on. An API that has no streams is not expected to send one."""
         raise ValueError("the answer is a stream")
@@ -72,6 +82,10 @@ class AnswerEditor(ABC):
     def close(self) -> bytes | None:
         """The stream's last bytes, or None if it has ended too early to be called complete."""
         return None
+
+    def set_prompt_tokens(self, tokens: int) -> None:
+        """Called before any of the answer, if `Edits` had only an estimate."""
+        self._edits = replace(self._edits, prompt_tokens=tokens)
 
     def output_began(self) -> None:
         self._began = time.monotonic()
@@ -81,6 +95,8 @@ class AnswerEditor(ABC):
         edits = self._edits
         usage = usage or estimated_usage(edits.prompt_tokens, output_estimate)
         cached = reported_cached(usage)
+        if cached == 0 and not edits.counts_hits:
+            cached = usage["prompt_tokens_details"] = None
         add_cached(usage, edits.predicted / max(edits.prompt_tokens, 1))
         if edits.cached_at_most is not None and cached is not None:
             cached = min(cached, edits.cached_at_most)
@@ -94,6 +110,7 @@ class AnswerEditor(ABC):
             output,
             waited,
             None if waited is None else _seconds(usage.get("prefill_time")),
+            "usage_estimated" in usage,
         )
         if waited is not None:
             usage["queue_time"] = round(waited + edits.queued, 6)

@@ -26,11 +26,14 @@ from router.fleet.worker import Worker
 from router.protocol.asgi import JSON
 from router.protocol.bounds import LARGE_BODY, in_thread_if
 from router.protocol.errors import ApiError
+from router.protocol.forms import rewrite_form
 from router.protocol.request import Fields, with_fields
 from router.scheduling.plan import PlanStep
 
 LONGEST_EVENT = 64 * 2**20
-PASSED_ON = (b"content-type", b"retry-after")
+PASSED_ON = (b"content-type", b"retry-after", b"metadata")
+"""The last describes the tensors in a binary answer of vLLM's."""
+TENSORS = "application/octet-stream"
 NOT_THE_REQUESTS_FAULT = (401, 403, 404, 405, 408, 429)
 """Among the 4xx. The gateway has checked the key, the model and the route."""
 
@@ -59,8 +62,9 @@ class Attempt:
         batch = request.call.batch
         self._prefill_hits = {} if not batch or batch.prefill_hits is None else batch.prefill_hits
         edits = Edits(
-            prompt_tokens=request.job.prompt.tokens,
+            prompt_tokens=reservation.job.prompt.tokens,
             predicted=reservation.predicted,
+            counts_hits=worker.counts_hits(request.path),
             queued=reservation.started - request.job.arrived,
             cached_at_most=self._prefill_hits.get(reservation.target.name),
             resumption=resumption,
@@ -74,12 +78,16 @@ class Attempt:
         request, changes, body = self.request, self._changes, self.request.body
         if request.needs_salt and not honours_salt(self.worker, request.codec):
             raise Unfit(cache_not_isolated())  # It joined while the request waited.
-        if changes:
-            body = await in_thread_if(len(body) > LARGE_BODY, with_fields, body, changes)
+        content_type, large = "application/json", len(body) > LARGE_BODY
+        if request.codec.takes_form:
+            form = body, request.call.content_type, changes
+            body, content_type = await in_thread_if(large, rewrite_form, *form)
+        elif changes:
+            body = await in_thread_if(large, with_fields, body, changes)
         headers = {
             **request.codec.default_headers,
             **request.call.headers,
-            "Content-Type": "application/json",
+            "Content-Type": content_type,
             "X-Request-Id": request.call.id,
             **request.call.trace_headers,
             **self.worker.headers_for(self.reservation.target),
@@ -91,6 +99,8 @@ class Attempt:
                 headers=headers,
                 allow_redirects=False,
             )
+            if request.remainder:  # The answer's usage may need the prompt's length.
+                self.editor.set_prompt_tokens((await request.remainder.whole()).tokens)
             if response.status == 200 and response.content_type == "text/event-stream":
                 return await self._first_output(response)
             body = await response.read()
@@ -181,6 +191,8 @@ class Attempt:
                 kind = NeedsTranslation if request.codec.translatable else Unfit
                 raise kind(ApiError(404, message, code="api_not_supported"))
             return self._refused(Reply(status, request.codec.worker_error(status, body), headers))
+        if not request.codec.generates and response.headers.get("Content-Type") == TENSORS:
+            return Reply(status, self.editor.unread(body), headers)
         try:
             body = self.editor.whole(body)
         except (ValueError, RecursionError) as error:
@@ -242,7 +254,7 @@ def _isolated(request: Request, worker: Worker, predicted: int) -> tuple[Fields,
 def _prompt_as_ids(request: Request, resumption: Resumption, worker: Worker) -> Fields:
     """The changes that give a continuation its exact tokens, if this worker's are the same."""
     engine, tokens = worker.engine, resumption.prompt_ids
-    if not (tokens and engine and engine.continues_chats) or worker.findings.miscount:
+    if not (tokens and engine and engine.continues_chats) or worker.trust.counts.cause:
         return {}
     return engine.with_prompt_ids(tokens) if request.codec.templated else {"prompt": tokens}
 

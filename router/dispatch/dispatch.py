@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import aiohttp
@@ -24,10 +25,15 @@ from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
 from router.protocol.errors import ApiError, ClientLeft
 from router.scheduling.job import Job
-from router.scheduling.plan import Plan, PlanStep
+from router.scheduling.plan import Plan, PlanStep, Reservation
 from router.scheduling.pool import Pool
 from router.settings.gateway import Settings
 from router.tenants.tenant import Tenant
+from router.tokenizer.prompt import Prompt
+from router.tokenizer.remainder import Remainder
+
+WORTH_HANDING_OVER = 4096
+"""In tokens that a worker has not seen. It has checkpoints of its own for the others."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,7 @@ class Dispatch:
         self._queued = 0.0
         self._reserved = 0
         self._first_token: float | None = None
+        self._remainder: Remainder | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -84,10 +91,12 @@ class Dispatch:
             try:
                 worker = self._with.fleet.workers[plan[-1].reservation.target.worker]
                 form = await self._in_its_api(request, worker)
+                if room := _room_for_tokens(form, plan[-1].reservation, worker):
+                    form = await self._with.intake.with_tokens(form, room)
                 for step in plan:
                     attempt = self._begin(form, step, client)
                     await self._relay(Relay(attempt, blame), None if step.prefill_only else client)
-                return
+                return self._learn_from(attempt)
             except WorkerFailed as failure:
                 blame.failed(worker, failure)
                 error = failure.error
@@ -100,6 +109,9 @@ class Dispatch:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         tenant, now = self._tenant, time.monotonic()
+        if self._remainder:
+            self._remainder.task.cancel()
+            self._remainder.on_read = None  # It refers back here, and so holds the body.
         last = self._attempt.result() if self._attempt else None
         if last and self._first_token:
             last = replace(last, first_token=self._first_token)
@@ -125,17 +137,29 @@ class Dispatch:
         assert self._tenant is not None
         intake = self._with.intake
         body = await intake.parse(self._call, raw)
-        served = intake.find_model(body)
+        served = intake.find_model(body, self._tenant)
         self._model = served.name
         if body.fields.get("stream") and CODECS[self._call.path].generates:
             client.expect_stream()
-        request = await intake.read(self._call, self._tenant, body, served)
+        request = await intake.read(
+            self._call, self._tenant, body, served, early=not self._call.batch
+        )
         self._job = job = request.job
+        if remainder := request.remainder:
+            self._remainder, remainder.on_read = remainder, partial(self._complete, request)
         if job.computes:
             tokens = job.prompt.tokens + request.asked.further_tokens
             self._tenant.reserve(tokens, job.arrived)
             self._reserved = tokens
         return request
+
+    def _complete(self, request: Request, prompt: Prompt) -> None:
+        """Called once the rest of a prompt has been hashed."""
+        assert self._tenant is not None
+        self._job = request.pool.complete(request.job, prompt)
+        more = prompt.tokens - request.job.prompt.tokens
+        self._tenant.spend(more, time.monotonic())
+        self._reserved += more
 
     async def _acquire(self, pool: Pool, job: Job) -> Plan:
         """Wait in the pool's queue for a plan. Raises the pool's refusal."""
@@ -187,8 +211,22 @@ class Dispatch:
         finally:
             self._with.watchdog.forget(relay)
 
+    def _learn_from(self, attempt: Attempt) -> None:
+        """Called once a request has its answer, with the worker's own counts."""
+        request, editor, reservation = attempt.request, attempt.editor, attempt.reservation
+        if not (counts := editor.counts) or counts.estimated or not counts.prompt:
+            return
+        if editor.response_id:
+            chains = self._with.intake.chains
+            chains.remember(editor.response_id, request.asked, reservation.job.prompt, counts)
+        if request.job.reads_cache and not (request.resumption or request.asked.further_tokens):
+            self._with.fleet.answered(attempt.worker, reservation, counts)
+
     async def _what_remains(self, first: Request, failed: Request) -> Request | None:
         """After a failure: the same request, or a continuation if it had begun to stream."""
+        if failed.remainder:
+            job = replace(failed.job, prompt=await failed.remainder.whole())
+            failed = replace(failed, job=job, remainder=None)
         broken = self._attempt
         if not (broken and broken.streaming):
             return failed
@@ -230,3 +268,12 @@ class Dispatch:
             case asyncio.CancelledError():  # Only a batch is cancelled while the gateway runs.
                 return ("cancelled", 200, None) if self._call.batch else ("error", 500, "shutdown")
         return "error", 500, None
+
+
+def _room_for_tokens(request: Request, reservation: Reservation, worker: Worker) -> int:
+    """The body's limit, if the worker should be handed the prompt's token ids. Otherwise 0."""
+    prompt = request.job.prompt
+    if prompt.tokens - reservation.predicted < max(WORTH_HANDING_OVER, prompt.tokens // 8):
+        return 0
+    is_plain = prompt.exact and not (request.resumption or request.asked.further_tokens)
+    return worker.engine.capabilities.handover_bytes if is_plain and worker.engine else 0

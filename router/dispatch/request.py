@@ -15,6 +15,7 @@ from router.scheduling.pool import Pool
 from router.scheduling.target import Target
 from router.tenants.response_ids import ResponseIds
 from router.tokenizer.prompt import Prompt
+from router.tokenizer.remainder import Remainder
 
 
 class BatchHints(NamedTuple):
@@ -42,6 +43,7 @@ class Call(msgspec.Struct, frozen=True):
     batch: BatchHints | None = None
     headers: dict[str, str] = {}
     """The client's that go on to the worker."""
+    content_type: str = ""
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -61,6 +63,8 @@ class Request(msgspec.Struct, frozen=True):
     served: ServedModel
     job: Job
     resumption: Resumption | None = None
+    remainder: Remainder | None = None
+    """Set if the job has only its prompt's opening."""
 
     @property
     def path(self) -> str:

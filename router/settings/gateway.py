@@ -1,8 +1,9 @@
 """The gateway's settings. `config.yaml` shows each with its default."""
 
 import os
+import re
 from collections import Counter
-from functools import cached_property
+from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -20,6 +21,7 @@ from router.policies import find_policy
 from router.protocol.keys import is_loopback
 from router.scheduling.settings import QueueSettings
 from router.sections import BaseUrl, Section, split_url
+from router.settings.models import ModelName, ModelSettings
 from router.settings.workers import Discovery, HealthSettings, WorkerSettings
 
 Key = Annotated[SecretStr, Field(min_length=8)]
@@ -40,6 +42,15 @@ def _passable(name: str) -> str:
 HeaderName = Annotated[str, Field(pattern=r"^[\w-]+$"), AfterValidator(_passable)]
 
 
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", text := text.lower().rstrip("/")):
+        raise ValueError("must be * or look like https://host:port, with no path")
+    return text
+
+
+Origin = Annotated[str, AfterValidator(_origin)]
+
+
 class TenantSettings(Section):
     """One tenant's keys and limits."""
 
@@ -50,6 +61,7 @@ class TenantSettings(Section):
     max_concurrency: int | None = Field(default=None, gt=0)
     max_priority: int = Field(default=0, ge=-99, le=99)
     cache_group: str | None = None
+    models: list[ModelName] | None = Field(default=None, min_length=1)
 
     @classmethod
     def anonymous(cls) -> Self:
@@ -175,8 +187,10 @@ class Settings(Section):
     allow_public_without_keys: bool = False
     allow_shared_caches: bool = False
     pass_headers: list[HeaderName] = []
+    cors_origins: list[Origin] = []
     pins: list[PinSettings] = []
     tokenizer: str | None = None
+    models: list[ModelSettings] = []
     policy: str = "prefix"
     secret: SecretStr | None = None
     queue: QueueSettings = QueueSettings()
@@ -194,9 +208,13 @@ class Settings(Section):
         lone = [TenantSettings(name="default", keys=[self.api_key])] if self.api_key else []
         return lone + self.tenants
 
-    @cached_property
+    @property
     def passed_headers(self) -> frozenset[bytes]:
         return frozenset(name.encode() for name in (*API_HEADERS, *self.pass_headers))
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {alias: model.name for model in self.models for alias in model.aliases}
 
     @property
     def secret_bytes(self) -> bytes:
@@ -231,7 +249,17 @@ class Settings(Section):
     @field_validator("workers")
     @classmethod
     def _distinct(cls, workers: list[WorkerSettings]) -> list[WorkerSettings]:
-        for name, times in Counter(worker.known_as for worker in workers).most_common(1):
-            if times > 1:
-                raise ValueError(f"{name} is listed {times} times")
+        _each_once(worker.known_as for worker in workers)
         return workers
+
+    @field_validator("models")
+    @classmethod
+    def _unambiguous(cls, models: list[ModelSettings]) -> list[ModelSettings]:
+        _each_once(name for model in models for name in (model.name, *model.aliases))
+        return models
+
+
+def _each_once(names: Iterable[str]) -> None:
+    for name, times in Counter(names).most_common(1):
+        if times > 1:
+            raise ValueError(f"{name} is listed {times} times")

@@ -3,18 +3,22 @@
 import asyncio
 import logging
 import math
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from router.protocol.bounds import in_thread_if
 from router.protocol.errors import ApiError
+from router.protocol.handover import TokenHandover
 from router.protocol.request import Fields
 from router.tokenizer.blocks import TOKEN_BYTES, BlockHasher, cut_blocks, pack_tokens
 from router.tokenizer.canonical import canonical_chat, canonical_value
 from router.tokenizer.checkpoints import CheckpointCache, Encoding, EncodingLimits
 from router.tokenizer.dialect import VLLM, Dialect, Habits
-from router.tokenizer.encoders import Encoder, RawEncoder
+from router.tokenizer.encoders import Encoder, RawEncoder, TextEncoder
 from router.tokenizer.model import ModelTokenizer, adds_special_tokens, utf8
 from router.tokenizer.prompt import Prompt
+from router.tokenizer.remainder import Remainder
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +45,13 @@ class PromptReader:
         dialect: Dialect = VLLM,
     ) -> None:
         self.tokenizer = tokenizer
-        self.cache = CheckpointCache(cache_bytes)
+        self.cache = CheckpointCache(cache_bytes, dialect.takes_tokens)
         self._hasher = hasher
         self._dialect = dialect
-        traits = tokenizer.templates.traits() if tokenizer and tokenizer.templates else ()
-        self.habits = Habits(dialect.system_separator, *traits)
+        plain = Habits(dialect.system_separator)
+        self.habits = tokenizer.templates.habits(dialect) if tokenizer else plain
         self._turns = asyncio.Lock()
+        self._remainders: set[Remainder] = set()
 
     async def read(
         self,
@@ -63,8 +68,28 @@ class PromptReader:
         encoding, exact = await in_thread_if(
             heavy, self._begin, fields, chat, namespace, most_tokens
         )
-        size, hashes = encoding.finish() if encoding.is_small else await self._gently(encoding)
-        return self._truncated(Prompt(size // TOKEN_BYTES, hashes, exact), fields)
+        return self._truncated(await self._finish(encoding, exact), fields)
+
+    async def read_enough(
+        self,
+        fields: Fields,
+        chat: bool,
+        namespace: tuple[str, ...],
+        most_tokens: float,
+        heavy: bool,
+        is_enough: Callable[[Prompt], bool],
+    ) -> Prompt | Remainder:
+        """As `read`, for a prompt that is not truncated, but it returns as soon as it can."""
+        arguments = fields, chat, namespace, most_tokens
+        encoding, exact = await in_thread_if(heavy, self._begin, *arguments)
+        for size, hashes in () if encoding.is_small else encoding.first_pages():
+            # The tree holds only the opening of such a prompt, so a match would seem to end there.
+            if alike := [r.task for r in self._remainders if hashes.startswith(r.opening.hashes)]:
+                await asyncio.wait(alike)
+                return await self.read(*arguments, heavy)
+            if is_enough(opening := Prompt(size // TOKEN_BYTES, hashes, exact=False)):
+                return self._put_off(opening, partial(self._finish, encoding, exact))
+        return await self._finish(encoding, exact)
 
     def token_ids(self, fields: Fields, chat: bool) -> list[int] | None:
         """A text prompt's tokens, or None if they cannot be known here. It blocks."""
@@ -72,6 +97,21 @@ class PromptReader:
         if not (exact and self.tokenizer) or isinstance(encoder, RawEncoder):
             return None
         return self.tokenizer.plain_token_ids(data.decode(), adds_special_tokens(fields, chat))
+
+    def handover(
+        self, fields: Fields, chat: bool, namespace: tuple[str, ...]
+    ) -> TokenHandover | None:
+        """The tokens of a prompt that has been read, if its checkpoints still hold them."""
+        data, encoder, exact = self._source(fields, chat)
+        # A longer one may have been cut where its tokenizer would not cut.
+        if not (exact and self.cache.keeps_tokens and len(data) <= _LONGEST_PIECE):
+            return None
+        root, fold = self._hasher.root(*namespace), self._hasher.fold
+        encoding = Encoding(self.cache, namespace, encoder, data, fold, root)
+        if not (encoding.is_small and isinstance(encoder, TextEncoder)):
+            return None
+        encoding.finish()
+        return TokenHandover(encoder.proof(data), encoding.tokens())
 
     def _begin(
         self, fields: Fields, chat: bool, namespace: tuple[str, ...], most_tokens: float
@@ -81,6 +121,16 @@ class PromptReader:
         is_raw = isinstance(encoder, RawEncoder)  # It is quick, and its count is only a guess.
         limits = None if is_raw else EncodingLimits(most_tokens * TOKEN_BYTES, _LONGEST_PIECE)
         return Encoding(self.cache, namespace, encoder, data, fold, root, limits), exact
+
+    def _put_off(self, opening: Prompt, finish: Callable[[], Awaitable[Prompt]]) -> Remainder:
+        remainder = Remainder(opening, finish)
+        self._remainders.add(remainder)
+        remainder.task.add_done_callback(lambda _: self._remainders.remove(remainder))
+        return remainder
+
+    async def _finish(self, encoding: Encoding, exact: bool) -> Prompt:
+        size, hashes = encoding.finish() if encoding.is_small else await self._gently(encoding)
+        return Prompt(size // TOKEN_BYTES, hashes, exact)
 
     async def _gently(self, encoding: Encoding) -> tuple[int, bytes]:
         """The word table needs the GIL, so it takes short turns here. Other text gets a thread."""

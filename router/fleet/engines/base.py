@@ -10,7 +10,7 @@ import msgspec
 
 from router.protocol.usage import whole_number
 from router.scheduling.target import Gauges
-from router.tokenizer.dialect import VLLM, Dialect
+from router.tokenizer.dialect import GENERIC, Dialect
 
 Card = dict[str, Any]
 
@@ -61,6 +61,8 @@ class Capabilities:
     lower_tokens: int = 0
     """What it keeps besides, in host memory or on disk."""
     generation: str = ""
+    handover_bytes: int = 0
+    """As in `WorkerInfo`."""
     ranks: list[Gauges] = field(default_factory=lambda: [Gauges()])
     """One for each data-parallel rank, as each has a cache of its own."""
     counters: dict[int, object] = field(default_factory=dict)
@@ -70,6 +72,8 @@ class Capabilities:
     """Flags that the engine should be started with."""
     missing_paths: set[str] = field(default_factory=set)
     """The APIs that it has been found not to serve."""
+    uncounted_paths: set[str] = field(default_factory=set)
+    """The APIs in which it gives a cached count of 0 for want of a real one."""
 
     @property
     def base_model(self) -> str:
@@ -123,7 +127,7 @@ class Adapter:
 
     name: ClassVar[str] = "openai"
     """As in `owned_by` of the engine's model cards."""
-    dialect: ClassVar[Dialect] = VLLM
+    dialect: ClassVar[Dialect] = GENERIC
     salts: ClassVar[bool] = False
     """Whether `cache_salt` keeps caches apart."""
     continues_chats: ClassVar[bool] = False

@@ -156,7 +156,7 @@ async def test_a_token_mismatch_is_named_and_its_events_are_not_trusted(caplog):
             await eventually(lambda: "it counts 7 tokens" in caplog.text)
             status = await shown(front)
     assert "it counts 7 tokens" in status["notes"][0]
-    assert status["events"] == "not followed, as its tokens differ from the gateway's"
+    assert status["events"] == f"not followed, as {status['notes'][0]}"
 
 
 @pytest.mark.parametrize(("page", "cause"), [(1, "multiple of tree.block_size"), (64, "tokenizer")])
@@ -224,3 +224,16 @@ async def test_media_enter_the_prefix_by_identity_and_are_never_fetched(root, ki
         _, same, other = [await predicted(front, about(name)) for name in ("/cat", "/cat", "/dog")]
     assert same > 600 and other < 100
     assert worker.bodies[-1] == about("/dog") and not fetched
+
+
+async def test_only_whole_blocks_of_the_engines_are_kept_and_no_more_than_fit_are_shown():
+    async with Publisher() as publisher, publishing_vllm(publisher) as worker:
+        publisher.lose()
+        async with gateway(worker, queue={"max_wait": 0}) as front:
+            await eventually(lambda: target(front).shelf.exact)
+            await predicted(front, {"prompt": TOKENS[:60]}, "/v1/completions")
+            assert held(front) == 32
+            for token in range(3):
+                await predicted(front, {"prompt": [token] * 1600}, "/v1/completions")
+            [rank] = (await shown(front))["ranks"]
+            assert held(front) > rank["held_tokens"] == rank["cache_tokens"]
