@@ -1,7 +1,11 @@
-"""uvicorn's HTTP protocol, with the limit on headers that it lacks."""
+"""uvicorn's HTTP protocol, with the limit on headers that it lacks, and a `ChunkWriter`."""
 
+from typing import cast
+
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from router.protocol.asgi import CHUNK_WRITER
 from router.protocol.errors import ApiError
 
 MOST_HEAD_BYTES = 64 * 1024
@@ -30,6 +34,7 @@ class BoundedProtocol(HttpToolsProtocol):
             self._refuse()
             raise ValueError(_MESSAGE)  # It stops the parser.
         self._since_progress = 0
+        cast(Scope, self.scope)[CHUNK_WRITER] = self._write_chunk
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -39,6 +44,12 @@ class BoundedProtocol(HttpToolsProtocol):
     def send_400_response(self, msg: str) -> None:
         if not self.transport.is_closing():
             super().send_400_response(msg)
+
+    def _write_chunk(self, chunk: bytes) -> bool:
+        if self.transport.is_closing():
+            return False
+        self.transport.write(chunk)
+        return not self.flow.write_paused
 
     def _head_bytes(self) -> int:
         return len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)

@@ -130,7 +130,7 @@ class ChatEditor(AnswerEditor):
         usage = self._annotated(answer.usage, len(answer.choices) // BYTES_PER_TOKEN)
         return with_fields(body, {"usage": usage})
 
-    def feed(self, read: bytes) -> bytes:
+    def passes(self, read: bytes) -> bool:
         # Most events differ from the one before only inside one string, and need no search.
         head, tail = self._head, self._tail
         if read.startswith(head) and read.endswith(tail):
@@ -138,7 +138,12 @@ class ChatEditor(AnswerEditor):
             if text and QUOTE not in text:
                 self.events += 1
                 self.transcript.escaped += text + BETWEEN
-                return read
+                return True
+        return False
+
+    def feed(self, read: bytes) -> bytes:
+        if self.passes(read):
+            return read
         self._head = _NO_SHAPE
         events, transcript = self._edited(self.framer.feed(read)), self.transcript
         if transcript.open:

@@ -75,6 +75,10 @@ class AnswerEditor(ABC):
         self._annotated(None, 0)
         return body
 
+    def passes(self, read: bytes) -> bool:
+        """In place of `feed`, if `read` is an ordinary event that needs no change."""
+        return False
+
     def feed(self, read: bytes) -> bytes:
         """The bytes to send on. An API that has no streams is not expected to send one."""
         raise ValueError("the answer is a stream")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import aiohttp
@@ -22,8 +23,9 @@ from router.dispatch.failures import (
 from router.dispatch.fitness import cache_not_isolated, honours_salt, targets_of
 from router.dispatch.outcome import AttemptResult
 from router.dispatch.request import Request
+from router.dispatch.shortcut import Shortcut
 from router.fleet.worker import Worker
-from router.protocol.asgi import JSON
+from router.protocol.asgi import JSON, ChunkWriter
 from router.protocol.bounds import LARGE_BODY, in_thread_if
 from router.protocol.errors import ApiError
 from router.protocol.forms import rewrite_form
@@ -48,6 +50,7 @@ class Attempt:
     def __init__(self, request: Request, step: PlanStep, worker: Worker) -> None:
         self.request, self.reservation, self.worker = request, step.reservation, worker
         self._response: aiohttp.ClientResponse | None = None
+        self._read_some: Callable[[], Awaitable[bytes]]
         self.status = 200
         self.streaming = False
         """Whether output has been given out, so that another worker could only continue it."""
@@ -110,6 +113,12 @@ class Attempt:
             kind = WorkerFailed if self._response else Dropped
             raise kind("it closed the connection") from error
         return self._whole(response, body)
+
+    def take_shortcut(self, write: ChunkWriter) -> None:
+        """From now on, while `read` waits, ordinary events go straight to `write`."""
+        response = self._response
+        if response and response.connection and (transport := response.connection.transport):
+            self._read_some = Shortcut(response, transport, self.editor.passes, write).read
 
     async def read(self) -> bytes:
         """A stream's next events. They are its last if `editor.closed` is then set."""

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable
 from typing import NamedTuple, Protocol
 
+from router.protocol.asgi import ChunkWriter
 from router.scheduling.plan import Reservation
 
 
@@ -28,7 +29,7 @@ class Client(Protocol):
 
     async def reply(self, reply: Reply) -> None: ...
 
-    async def begin_stream(self) -> None:
-        """Called at each attempt's first output."""
+    async def begin_stream(self) -> ChunkWriter | None:
+        """Called at each attempt's first output. It may offer a quicker way than `write`."""
 
     def write(self, events: bytes, last: bool) -> Awaitable[None]: ...

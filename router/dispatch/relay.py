@@ -63,7 +63,8 @@ class Relay:
         if isinstance(events, Reply):
             self.writing = True
             return await client.reply(events)
-        await client.begin_stream()
+        if write_chunk := await client.begin_stream():
+            attempt.take_shortcut(write_chunk)
         while True:
             self.writing = self._wrote = True
             await client.write(events, editor.closed)

@@ -16,7 +16,15 @@ from router.dispatch.failures import WorkersError, error_reply
 from router.dispatch.request import Call
 from router.frontends.compression import decompress
 from router.gateway import Gateway
-from router.protocol.asgi import EVENT_STREAM, Header, read_body, respond, while_connected
+from router.protocol.asgi import (
+    CHUNK_WRITER,
+    EVENT_STREAM,
+    ChunkWriter,
+    Header,
+    read_body,
+    respond,
+    while_connected,
+)
 from router.protocol.errors import ApiError, ClientLeft
 from router.protocol.keys import presented_key
 from router.protocol.sse import KEEP_ALIVE
@@ -34,7 +42,10 @@ _is_printable = re.compile(rb"[ -~]*").fullmatch
 async def serve_http(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
     """Answer a POST to one of the paths in `CODECS`."""
     call = gateway.accounts.open(_call(scope, gateway.passed_headers))
-    client, dispatch = _HttpClient(call, send), Dispatch(gateway.dispatcher, call)
+    client, dispatch = (
+        _HttpClient(call, send, scope.get(CHUNK_WRITER)),
+        Dispatch(gateway.dispatcher, call),
+    )
     refusal = None
     try:
         with dispatch:
@@ -97,8 +108,8 @@ async def _receive(gateway: Gateway, scope: Scope, receive: Receive) -> bytes:
 class _HttpClient:
     """The `Client` that writes to an ASGI connection."""
 
-    def __init__(self, call: Call, send: Send) -> None:
-        self._call, self._send = call, send
+    def __init__(self, call: Call, send: Send, chunks: ChunkWriter | None) -> None:
+        self._call, self._send, self._chunks = call, send, chunks
         self.tenant: Tenant | None = None
         self._route: list[Header] = []
         self._streaming = False
@@ -129,10 +140,11 @@ class _HttpClient:
         else:
             await self.fail(WorkersError(reply))
 
-    async def begin_stream(self) -> None:
+    async def begin_stream(self) -> ChunkWriter | None:
         if not self._streaming:
             self._streaming, headers = True, self._with_ours(EVENT_STREAM)
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        return self._write_chunk if self._chunks else None
 
     def write(self, events: bytes, last: bool) -> Awaitable[None]:
         self._wrote, self._latest = True, events
@@ -149,6 +161,10 @@ class _HttpClient:
         if error.status == 408:
             reply.headers.append(HANG_UP)
         await self.reply(reply)
+
+    def _write_chunk(self, chunk: bytes) -> bool:
+        self._wrote = True
+        return self._chunks is not None and self._chunks(chunk)
 
     def _check_silence(self) -> None:
         if self._wrote:

@@ -1,7 +1,7 @@
 """The few ASGI steps that the inference endpoints need, without a framework's cost."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.types import Receive, Scope, Send
 
@@ -15,6 +15,11 @@ EVENT_STREAM: list[Header] = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+ChunkWriter = Callable[[bytes], bool]
+"""Writes a chunk of a stream that has begun, with its framing. Does the client keep up?"""
+CHUNK_WRITER = "prefixgate.chunk_writer"
+"""The key under which a server may offer one in a request's scope."""
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
