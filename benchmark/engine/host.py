@@ -5,6 +5,7 @@ process streams the answers. Its vocabulary is tiny, as sampling is the device's
 """
 
 import asyncio
+import gc
 import multiprocessing
 import time
 from random import Random
@@ -96,6 +97,8 @@ async def measure(tokenizer: ModelTokenizer, sequences: int, seconds: float) -> 
     runner, port = HollowRunner(sequences, seconds, len(tokenizer.hf)), unused_port()
     app = build_app(options, runner, RequestReader(options, tokenizer))
     server = Server(Config(app, port=port, log_config=None, access_log=False))
+    gc.freeze()  # As `prefixgate worker` does, with its threshold.
+    gc.set_threshold(50_000)
     serving = asyncio.create_task(server.serve())
     client = multiprocessing.get_context("spawn").Process(
         target=_read_streams, args=(port, sequences)

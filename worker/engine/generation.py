@@ -96,7 +96,8 @@ class Generation(Sequence):
                     break
         if self.unsent and (send or self.output_tokens in (1, self.max_tokens)):
             self._send(samples[-1])
-        self.hash_new_blocks()
+        if len(self.tokens) % self.hasher.block_size < len(samples) or self.done:
+            self.hash_new_blocks()
 
     def _send(self, newest: Sample) -> None:
         tokens, self.unsent = self.tokens[-self.unsent :].tolist(), 0
