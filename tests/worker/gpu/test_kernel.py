@@ -100,8 +100,7 @@ def test_random_steps_against_the_plain_path(seed):
     got = attend(layout, batch, *states, window)
     expected = PagedBatch(batch, store, page, sinks).attend(1, *states, 0.3, window)
     torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
-    in_use = store != 0  # The plain path clears the rest of a new page.
-    assert torch.equal(layout.store.cpu()[in_use], store[in_use])
+    torch.testing.assert_close(layout.store.cpu(), store, atol=0, rtol=0)
 
 
 def keys_read(items):

@@ -25,8 +25,7 @@ class PagedBatch:
     """Where one step's tokens read and write. Built once, used by every layer."""
 
     def __init__(self, batch: list[Work], store: Tensor, block_size: int, sinks: int = 0) -> None:
-        """`store` is [layers, 2, slots, key heads, head size]. It is read without a copy if, in
-        memory, each head has its slots together."""
+        """`store` is [layers, 2, slots, key heads, head size]."""
         self._batch, self._store, self._block_size, self._sinks = batch, store, block_size, sinks
         self.offsets = [0, *accumulate(work.end - work.start for work in batch)]
         written = [
@@ -35,15 +34,6 @@ class PagedBatch:
             for at in range(work.start, work.end)
         ]
         self._written = torch.tensor(written, device=store.device)
-        # Whole pages are read, and no mask hides a NaN that a page may hold from before.
-        unwritten = [
-            work.pages[at // block_size] * block_size + at % block_size
-            for work in batch
-            if work.start <= work.end // block_size * block_size
-            for at in range(work.end, -(-work.end // block_size) * block_size)
-        ]
-        if unwritten:
-            store.index_fill_(2, torch.tensor(unwritten, device=store.device), 0)
         self._reads: dict[int | None, list[ChunkRead | DecodeRead]] = {}
 
     def attend(
@@ -64,7 +54,7 @@ class PagedBatch:
             self._reads[window] = list(self._plan(layout))
         reads, (tokens, heads, size) = self._reads[window], key.shape
         grouped = (query * scale).reshape(tokens, heads, -1, size)
-        keys, values = self._store[layer].transpose(1, 2).reshape(2, -1, self._block_size * size)
+        keys, values = keys.view(-1, size), values.view(-1, size)
         if len(reads) == 1 and isinstance(reads[0].rows, slice):
             return reads[0].attend(grouped, keys, values).reshape(query.shape)
         output = grouped.new_empty(grouped.shape)

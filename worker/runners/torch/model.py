@@ -44,9 +44,7 @@ class PagedModel:
         if not self.cache_tokens:
             raise ValueError(f"The cache must hold a page of {page} tokens.")
         # A graph's padding writes to a spare page after the cache's own.
-        self.store = self._new_store(
-            self.cache_tokens + (page if kernel else 0), by_head=not kernel
-        )
+        self.store = self._new_store(self.cache_tokens + (page if kernel else 0))
         self.kernel_steps = self._kernel_steps(self.store) if kernel else None
         if self.kernel_steps:
             self.kernel_steps.capture()
@@ -88,16 +86,13 @@ class PagedModel:
         ).logits
         return logits[0]
 
-    def _new_store(self, slots: int, by_head: bool = False) -> Tensor:
-        """`by_head` changes only the order in memory, to the one that `PagedBatch` reads best."""
+    def _new_store(self, slots: int) -> Tensor:
         config = self.module.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         head_size = getattr(config, "head_dim", None)
         head_size = head_size or config.hidden_size // config.num_attention_heads
-        middle = (heads, slots) if by_head else (slots, heads)
-        shape = (config.num_hidden_layers, 2, *middle, head_size)
-        store = torch.empty(shape, dtype=self.module.dtype, device=self.device)
-        return store.transpose(2, 3) if by_head else store
+        shape = (config.num_hidden_layers, 2, slots, heads, head_size)
+        return torch.empty(shape, dtype=self.module.dtype, device=self.device)
 
     def _kernel_steps(self, store: Tensor) -> "KernelSteps":
         from worker.runners.torch.gpu.steps import KernelSteps

@@ -2,14 +2,13 @@
 
 On CPUs torch's fused attention computes in float32, while its matrix products use the bfloat16
 units and are three times as fast. Heads that share a key head pose as more queries of that head,
-so that the keys are read once. Keys are gathered a whole page of one head at a time.
+so that the keys are read once.
 """
 
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,32 +30,30 @@ class PagedLayout:
     window: int | None
     sinks: int
 
-    def visible(self, work: Work, skip: int = 0) -> list[int]:
-        """The blocks, from `skip` on, of which any of a work's queries sees a key."""
-        size = self.block_size
-        end, sinks = -(-work.end // size), -(-self.sinks // size)
-        first = (work.start - self.window + 1) // size if self.window else 0
-        return [*range(skip, end)] if first <= sinks else [*range(sinks), *range(first, end)]
+    def visible(self, work: Work, skip: int = 0) -> list[range]:
+        """The positions, from `skip` on, that any of a work's queries sees."""
+        first = work.start - self.window + 1 if self.window else 0
+        if first <= self.sinks:
+            return [range(skip, work.end)]
+        return [range(self.sinks), range(first, work.end)]
 
-    def rows(self, pages: list[list[int]]) -> Tensor:
-        """Where a layer has these pages, flattened from [key heads, works, pages]."""
-        slots, heads = self.store.shape[2:4]
-        rows = np.array(pages) + np.arange(heads)[:, None, None] * (slots // self.block_size)
-        return torch.from_numpy(rows).flatten().to(self.store.device)
+    def positions(self, spans: list[range], width: int) -> Tensor:
+        """Padded with positions past the end, which every mask hides."""
+        padding = width - sum(map(len, spans))
+        spans = [*spans[:-1], range(spans[-1].start, spans[-1].stop + padding)]
+        return torch.cat([torch.arange(span.start, span.stop) for span in spans])
 
-    def gather(self, works: list[Work], blocks: list[list[int]]) -> tuple[Tensor, Tensor]:
-        """The `rows` of some blocks of each work, and the positions of the keys in them.
-
-        Each list is padded with its last page again, at positions that every mask hides."""
-        size = self.block_size
-        width = -(-_rounded(max(map(len, blocks)) * size) // size)
-        pages = [
-            [work.pages[block] for block in own] for work, own in zip(works, blocks, strict=True)
-        ]
-        pages = [own + own[-1:] * (width - len(own)) for own in pages]
-        blocks = [[*own, *range(own[-1] + 1, own[-1] + 1 + width - len(own))] for own in blocks]
-        positions = np.array(blocks)[:, :, None] * size + np.arange(size)
-        return self.rows(pages), torch.from_numpy(positions).flatten(1)
+    def index(self, works: list[Work], positions: Tensor) -> Tensor:
+        """Rows of a layer's keys, flattened from [key heads, works, positions]."""
+        size, heads = self.block_size, self.store.shape[3]
+        # Padding repeats the last real key: an unwritten slot may hold a NaN, which no mask hides.
+        positions = positions.minimum(torch.tensor([[work.end - 1] for work in works]))
+        tables = [work.pages for work in works]
+        widest = max(map(len, tables))
+        pages = torch.tensor([table + [0] * (widest - len(table)) for table in tables])
+        slots = pages.gather(1, positions // size) * size + positions % size
+        rows = slots * heads + torch.arange(heads)[:, None, None]
+        return rows.flatten().to(self.store.device)
 
     def mask(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Added to the scores of positions that broadcast against each other."""
@@ -72,8 +69,10 @@ class ChunkRead:
     def __init__(self, work: Work, offset: int, layout: PagedLayout) -> None:
         count = work.end - work.start
         self.rows = slice(offset, offset + count)
-        self._index, (keys,) = layout.gather([work], [layout.visible(work)])
-        before = int((keys < work.start).sum())
+        spans = layout.visible(work)
+        before = sum(map(len, spans)) - count
+        keys = layout.positions(spans, _rounded(before + count))
+        self._index = layout.index([work], keys[None])
         self._tiles = []
         for start in range(0, count, QUERY_TILE):
             end = min(start + QUERY_TILE, count)
@@ -114,16 +113,16 @@ class DecodeRead:
         self.rows: slice | Tensor = slice(offsets[0], offsets[-1] + 1)
         if offsets != list(range(offsets[0], offsets[0] + len(offsets))):
             self.rows = torch.tensor(offsets, device=layout.store.device)
-        size = layout.block_size
-        own = [layout.visible(member.work, member.shared // size) for member in members]
-        self._index, keys = layout.gather(works, own)
+        spans = [layout.visible(member.work, member.shared) for member in members]
+        width = _rounded(max(sum(map(len, own)) for own in spans))
+        keys = torch.stack([layout.positions(own, width) for own in spans])
+        self._index = layout.index(works, keys)
         self._mask = layout.mask(torch.tensor([[work.start] for work in works]), keys)[:, None]
         self._families: list[tuple[slice, Tensor | None]] = []
         for _, places in groupby(range(len(members)), lambda place: members[place].family):
             first, *others = places
-            index = None
-            if shared := works[first].pages[: members[first].shared // size]:
-                index = layout.rows([shared])
+            shared = torch.arange(members[first].shared)[None]
+            index = layout.index([works[first]], shared) if shared.numel() else None
             self._families.append((slice(first, first + 1 + len(others)), index))
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
