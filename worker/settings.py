@@ -51,7 +51,7 @@ class WorkerOptions(BaseModel):
         default=4096, gt=0, description="With this many queued, requests get a 503."
     )
     order: Literal["prefix", "arrival"] = Field(
-        default="prefix", description="What starts next: prefix, or arrival, as when emulating."
+        default="prefix", description="prefix: short prefills first. Or arrival, as when emulating."
     )
     sliding_window: int | None = Field(
         default=None, gt=0, description="Tokens that a token attends to. Default: the model's own."
@@ -59,8 +59,8 @@ class WorkerOptions(BaseModel):
     sink_tokens: int = Field(
         default=0, ge=0, description="First tokens that every window also keeps."
     )
-    host_cache_tokens: int = Field(
-        default=0, ge=0, description="Evicted tokens kept in host memory."
+    host_cache_tokens: int | None = Field(
+        default=None, ge=0, description="Tokens kept in host memory. Default: on a GPU, by memory."
     )
     disk_cache_tokens: int = Field(default=0, ge=0, description="Evicted tokens kept on disk.")
     disk_cache_folder: DirectoryPath | None = Field(

@@ -41,7 +41,7 @@ class SimulatedWorker:
         self.slowdown, self.alive = 1.0, True
         self._noise, self._factor = noise, 1.0
         self.name, self.profile, self._clock = name, profile, clock
-        self.scheduler = build_scheduler(options, profile.cache_tokens)
+        self.scheduler = build_scheduler(options, profile.cache_tokens, profile.host_tokens)
         self.longest = min(profile.context_tokens, profile.cache_tokens)
         self._step: Schedule | None = None
         self._began = 0.0
@@ -58,8 +58,8 @@ class SimulatedWorker:
         self.scheduler.add(task)
         if self._step is None:
             self._begin()
-        elif len(self.scheduler.waiting) == 1:  # Behind others, it could not start any sooner.
-            self._interrupt()
+        elif self.scheduler.by_prefix or len(self.scheduler.waiting) == 1:
+            self._interrupt()  # Otherwise it is behind others, and could not start any sooner.
 
     def cancel(self, task: Task) -> None:
         self.scheduler.cancel(task)

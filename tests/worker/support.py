@@ -94,8 +94,10 @@ def audit(scheduler):
         assert sequence.pages[: sequence.anchor.end] == cache.pages_to(sequence.anchor)
         assert all([sequence.pages[block]] == run.pages for block, run in sequence.locked.items())
     audit_cache(cache, anchors, private)
-    for lower in scheduler.tiers.lower.values():
-        audit_cache(lower, [], [])
+    assert set(scheduler.tiers.loads) <= set(scheduler.prefilling)
+    loads = [load for each in scheduler.tiers.loads.values() for load in each]
+    for tier, lower in scheduler.tiers.lower.items():
+        audit_cache(lower, [load.anchor for load in loads if load.tier is tier], [])
     assert scheduler.decode_context == sum(scheduler.position(s) + 1 for s in scheduler.decoding)
 
 

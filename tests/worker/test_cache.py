@@ -8,13 +8,10 @@ import pytest
 
 from benchmark.simulator.clock import VirtualClock
 from benchmark.simulator.worker import SimulatedWorker, Task
-from router.protocol.errors import ApiError
 from router.tokenizer.blocks import BlockHasher, pack_tokens
 from tests.worker.rig import BLOCK, Rig, prompt
 from tests.worker.support import audit, save_tiny_model
-from tests.worker.test_scheduler import Bench
 from worker.api.pins import pinning
-from worker.engine.order import MOST_OVERTAKEN
 from worker.kv.tiers import Tier
 from worker.runners.emulated.timing import Profile
 
@@ -95,21 +92,23 @@ async def test_evicted_prompts_come_back(models, tmp_path, host, disk, hit):
         assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize(("name", "kept"), [("llama", 0), ("mistral", 32)])
-async def test_pages_of_a_failed_copy_are_never_used(models, name, kept):
-    """Mistral loads only a window, so the second prompt's own is not evicted for it."""
-    async with Rig(*models[name], cache_tokens=36, host_cache_tokens=160).running() as rig:
-        await hits(rig, prompt(33), prompt(33, 1))
-        stores = rig.runner.stores
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+async def test_a_disk_that_keeps_failing_costs_hits_and_fails_no_request(
+    models, tmp_path, name, overlap
+):
+    tiers = {"disk_cache_tokens": 400, "disk_cache_folder": tmp_path}
+    async with Rig(*models[name], overlap, cache_tokens=36, **tiers).running() as rig:
+        prompts = [prompt(33, seed) for seed in range(4)]
+        assert await hits(rig, *prompts, prompts[0]) == [0, 0, 0, 0, 32]
 
-        def fail_once(_):
-            del stores.copy
+        def fail(_):
             raise OSError("no space left")
 
-        stores.copy = fail_once
-        with pytest.raises(ApiError, match="The model failed"):
-            await hits(rig, prompt(33))
-        assert await hits(rig, prompt(33), prompt(33, 1)) == [0, kept]
+        rig.runner.stores.copy = fail
+        assert (await hits(rig, *prompts[1:], *prompts))[-4:] == [0, 0, 0, 0]
+        del rig.runner.stores.copy
+        assert (await hits(rig, *prompts, *prompts))[-1] == 32
 
 
 @pytest.mark.parametrize(("order", "prefilled"), [("prefix", 2 * 40 + 6 * 3), ("arrival", 6 * 43)])
@@ -118,16 +117,6 @@ async def test_requests_that_wait_together_compute_a_prefix_once(models, order, 
     async with Rig(*models["llama"], order=order).running() as rig:
         await rig.check(prompts)
         assert rig.scheduler.prefilled_tokens == prefilled
-
-
-def test_a_cold_request_is_overtaken_only_so_often():
-    bench = Bench(max_running=1)
-    bench.scheduler.by_prefix = True
-    bench.prefill_cost([1] * 9)
-    cold = bench.add([2] * 9)
-    warm = [bench.add([1] * 9) for _ in range(2 * MOST_OVERTAKEN)]
-    bench.drain()
-    assert sum(bench.ends[sequence] < bench.ends[cold] for sequence in warm) == MOST_OVERTAKEN
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
@@ -166,7 +155,7 @@ async def test_sinks_stay_beside_the_window(models, name, flag):
     assert tight[2].cached_tokens == roomy[2].cached_tokens == 28
 
 
-def test_a_simulated_worker_pays_for_loading_and_not_for_computing():
+def test_a_simulated_worker_pays_for_copies_and_not_for_computing():
     clock, hasher = VirtualClock(), BlockHasher(BLOCK)
     profile = Profile(cache_tokens=404, host_tokens=2000)
     worker = SimulatedWorker("worker", profile, BLOCK, clock)
@@ -176,6 +165,7 @@ def test_a_simulated_worker_pays_for_loading_and_not_for_computing():
         task = Task(401, 1, hashes, on_first_token=None, on_end=lambda: ends.append(clock.now))
         clock.call_at(start, worker.submit, task)
     clock.run(until=3)
-    expected = profile.step + 400 * profile.host_load_token + profile.prefill_time(400, 401)
+    saving_and_loading = 2 * 400 * profile.host_load_token
+    expected = saving_and_loading + profile.step + profile.prefill_time(400, 401)
     assert ends[2] - 2 == pytest.approx(expected)
     assert worker.scheduler.tiers.lower[Tier.HOST].capacity * BLOCK == 2000

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from router.protocol.events import Tier
 from router.tokenizer.blocks import BlockHasher, pack_tokens
 from tests.worker.support import audit
 from worker.engine.scheduler import Scheduler
@@ -16,10 +17,9 @@ BLOCK = 4
 class Bench:
     """A scheduler under a stand-in model, whose slots remember the prefix they were written for."""
 
-    def __init__(self, pages=64, step_tokens=16, max_running=8):
-        self.scheduler = Scheduler(
-            PageTables(Tiers(PrefixCache(pages)), BLOCK), step_tokens, max_running
-        )
+    def __init__(self, pages=64, step_tokens=16, max_running=8, by_prefix=False, lower=()):
+        tables = PageTables(Tiers(PrefixCache(pages), *lower), BLOCK)
+        self.scheduler = Scheduler(tables, step_tokens, max_running, by_prefix)
         self.tokens, self.slots, self.ends = {}, {}, {}
 
     def add(self, prompt, max_tokens=1):
@@ -36,15 +36,24 @@ class Bench:
         audit(scheduler)
         spans = [(s, scheduler.position(s), scheduler.position(s) + 1) for s in scheduler.decoding]
         spans += [(chunk.sequence, chunk.start, chunk.end) for chunk in step.chunks]
-        assert 0 < sum(end - start for _, start, end in spans) <= scheduler.step_tokens
+        assert spans or step.shape.copies
+        assert sum(end - start for _, start, end in spans) <= scheduler.step_tokens
         assert scheduler.running <= scheduler.max_running
+        read, written = set(), set()
         for sequence, start, end in spans:
             for at in range(end):
-                slot, prefix = (sequence.pages[at // BLOCK], at % BLOCK), self.tokens[sequence]
+                page, prefix = (Tier.DEVICE, sequence.pages[at // BLOCK]), self.tokens[sequence]
                 if at >= start:
-                    self.slots[slot] = prefix[: at + 1]
-                assert self.slots[slot] == prefix[: at + 1]
+                    self.slots[page, at % BLOCK] = prefix[: at + 1]
+                assert self.slots[page, at % BLOCK] == prefix[: at + 1]
+                (written if at >= start else read).add(page)
+        for source, source_pages, target, target_pages in step.shape.copies:
+            for old, new in zip(source_pages, target_pages, strict=True):
+                assert (source, old) not in written and (target, new) not in read | written
+                for at in range(BLOCK):
+                    self.slots[(target, new), at] = self.slots[(source, old), at]
         self.advance(step, 1)
+        return step.shape
 
     def advance(self, step, repeats):
         for sequence in self.scheduler.advance(step, repeats):
@@ -70,7 +79,8 @@ prompts = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 7)), min_size=1, 
     lambda runs: [token for token, length in runs for _ in range(length)]
 )
 requests = st.tuples(prompts, st.integers(1, 20))
-shapes = st.tuples(st.integers(12, 30), st.integers(1, 24), st.integers(1, 6))
+shapes = st.tuples(st.integers(12, 30), st.integers(1, 24), st.integers(1, 6), st.booleans())
+lower_tiers = st.tuples(*[st.sampled_from([0, 0, 1, 5, 40])] * 2)
 events = st.one_of(
     st.tuples(st.just("add"), requests),
     st.tuples(st.just("add"), requests),
@@ -82,9 +92,9 @@ examples = settings(max_examples=150)
 
 
 @examples
-@given(shapes, st.lists(events, min_size=10, max_size=50))
-def test_no_schedule_loses_a_page_or_reads_a_wrong_one(shape, schedule):
-    bench, cancelled = Bench(*shape), set()
+@given(shapes, lower_tiers, st.lists(events, min_size=10, max_size=50))
+def test_no_schedule_loses_a_page_or_reads_a_wrong_one(shape, lower, schedule):
+    bench, cancelled = Bench(*shape, lower), set()
     scheduler = bench.scheduler
     for event, argument in schedule:
         if event == "add":

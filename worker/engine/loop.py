@@ -21,7 +21,7 @@ from router.protocol.errors import ApiError
 from router.protocol.events import AllBlocksCleared
 from router.tokenizer.blocks import pack_tokens
 from worker.engine.generation import Generation
-from worker.engine.runner import Runner
+from worker.engine.runner import CopyFailed, Runner
 from worker.engine.sampling import Draw
 from worker.engine.scheduler import Schedule, build_scheduler
 from worker.engine.step import Sample, Step, Work
@@ -51,7 +51,8 @@ class Engine:
     def __init__(self, runner: Runner, options: WorkerOptions, clock: Callable[[], float]) -> None:
         self.runner = runner
         self.clock = clock
-        self.scheduler = build_scheduler(options, runner.spec.cache_tokens, runner.spec.window)
+        spec = runner.spec
+        self.scheduler = build_scheduler(options, spec.cache_tokens, spec.host_tokens, spec.window)
         self.cache, self.tiers = self.scheduler.cache, self.scheduler.tiers
         self.pins = self.scheduler.pins
         self.pin_quota_tokens = int(self.cache.capacity * options.pin_quota) * options.block_size
@@ -179,9 +180,12 @@ class Engine:
             else:
                 self._finish(rounds := await self.runner.tokens())
                 self.scheduler.advance(schedule, len(rounds))
+        except CopyFailed:
+            logger.exception("The lower tiers are emptied, as a copy failed")
+            self._requeue()
         except Exception:
             logger.exception("A step failed")
-            self._recover()
+            self._blame(self._requeue())
 
     def _step_for(self, schedule: Schedule) -> Step:
         spans = cast(list[tuple[Generation, int, int]], self.scheduler.spans(schedule))
@@ -203,7 +207,8 @@ class Engine:
                 self.prompt_tokens += each.prompt_tokens
                 self.cached_tokens += start
         self._started.append(StartedStep(schedule, generations, yielding))
-        return Step(schedule.shape, batch, min([each.received_at for each in generations]))
+        oldest = min([each.received_at for each in generations] or [self.clock()])
+        return Step(schedule.shape, batch, oldest)
 
     def _finish(self, rounds: list[list[Sample]]) -> None:
         yielding = self._started.pop(0).yielding
@@ -230,17 +235,23 @@ class Engine:
         if generation.done:
             self.cancel(generation)
 
-    def _recover(self) -> None:
-        """Forget the steps in progress. Fail the request to blame, or set about finding it."""
+    def _requeue(self) -> list[StartedStep]:
+        """Forget the steps in progress, and return them."""
         failed, self._started = self._started, []
         self.scheduler.abandon([step.schedule for step in failed])
         for generation in self._active:
             generation.generated = generation.output_tokens
+        return failed
+
+    def _blame(self, failed: list[StartedStep]) -> None:
+        """Fail the request that broke these steps, or set about finding it."""
         involved = dict.fromkeys(each for step in failed for each in step.generations)
-        doubted = self._suspects.step_failed([each for each in involved if not each.done])
+        doubted = [each for each in involved if not each.done]
         for generation in doubted:
             self.scheduler.finish(generation)
-        if len(doubted) <= 1:
+        if len(doubted) > 1:
+            self._suspects.step_failed(doubted)
+        else:
             self._failures += 1
             if self._failures >= FATAL_FAILURES:
                 raise RuntimeError(f"{FATAL_FAILURES} requests in a row have failed")

@@ -15,6 +15,7 @@ class ModelSpec:
     cache_tokens: int
     vocabulary: int
     end_tokens: frozenset[int]
+    host_tokens: int = 0
     answer_tokens: int | None = None
     """Where a chat without `max_tokens` is cut, for a runner that never ends one itself."""
     bundle_seconds: float = 0.0
@@ -23,6 +24,10 @@ class ModelSpec:
     """The model's own sliding window, if every layer has it."""
     overlaps: bool = False
     """Whether a step may start before the tokens of the one before have been read."""
+
+
+class CopyFailed(Exception):
+    """Pages could not be moved between tiers. No request is to blame."""
 
 
 class Runner(Protocol):
@@ -35,7 +40,7 @@ class Runner(Protocol):
     spec: ModelSpec
 
     async def start(self, step: Step) -> None:
-        """Queue a step's copies, and then its forward pass."""
+        """Queue a step's forward pass, and its copies beside it."""
 
     async def sample(self, draws: list[Draw]) -> None:
         """Queue the sampling of the step last started: a draw for each work that yields a token."""

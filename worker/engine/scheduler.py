@@ -1,7 +1,7 @@
 """Continuous batching: what each step of the model computes.
 
 A step gives one token to every decoding sequence, and spends the rest of its budget on
-prompts, by arrival or by prefix. Call `plan`, run the model, then call `advance`. To plan
+prompts, in the order of `order.py`. Call `plan`, run the model, then call `advance`. To plan
 the next step while this one runs, call its halves: `run_ahead` at once, and `confirm` at the end.
 
 Decoding sequences all move in step, so they are not updated one by one: their counts follow
@@ -13,16 +13,17 @@ from collections import deque
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count, islice
+from math import inf
 
 from router.protocol.events import Tier
 from router.protocol.info import CacheInfo
-from worker.engine.order import next_by_prefix
-from worker.engine.step import StepShape
+from worker.engine.order import next_by_prefix, share_tokens
+from worker.engine.step import StepShape, copyable_tokens
 from worker.kv.cache import PrefixCache
 from worker.kv.pins import Pins
 from worker.kv.sequence import Sequence
 from worker.kv.tables import PageTables
-from worker.kv.tiers import Tiers
+from worker.kv.tiers import Copy, Tiers
 from worker.kv.window import WindowTables
 from worker.settings import WorkerOptions
 
@@ -128,25 +129,17 @@ class Scheduler:
         preemptions = self.preemptions
         self._grow(self.steps)
         budget = self.step_tokens - len(self.decoding)
-        chunks: list[Chunk] = []
-        while budget > 0:
-            starting = len(chunks) == len(self.prefilling)
-            if starting and (self.preemptions > preemptions or not self._admit()):
-                break
-            sequence = self.prefilling[len(chunks)]
-            end = min(sequence.length, sequence.computed + budget)
-            chunks.append(Chunk(sequence, sequence.computed, end))
-            budget -= end - sequence.computed
-        if not (chunks or self.decoding):
+        while self.preemptions == preemptions and self._admit(budget):
+            pass
+        shares = share_tokens(self._loaded(), budget, self.by_prefix)
+        chunks = [Chunk(each, each.computed, each.computed + n) for each, n in shares.items()]
+        prefills = [(chunk.start, chunk.end) for chunk in chunks]
+        copies = self._copies_beside(prefills)
+        if not (chunks or self.decoding or copies):
             return None
-        steady = self.decoding and not chunks and self.preemptions == preemptions
-        shape = StepShape(
-            len(self.decoding),
-            self.decode_context,
-            [(chunk.start, chunk.end) for chunk in chunks],
-            self.tiers.take_copies(),
-            self._steady_steps() if steady else 1,
-        )
+        steady = not (chunks or copies) and self.preemptions == preemptions
+        repeats = self._steady_steps() if steady else 1
+        shape = StepShape(len(self.decoding), self.decode_context, prefills, copies, repeats)
         return Schedule(chunks, shape)
 
     def spans(self, step: Schedule) -> list[tuple[Sequence, int, int]]:
@@ -158,14 +151,12 @@ class Scheduler:
         """Record that `steps` failed. All that ran goes back to the queue, in its order.
 
         A step that was run ahead has counted tokens that never came: correct `generated`."""
-        if any(step.shape.copies for step in steps):  # There is no telling which were made.
-            self.tiers.clear_lower()
-            for chunk in (chunk for step in steps for chunk in step.chunks):
-                chunk.sequence.computed = 0
         for sequence in reversed([*self._ending, *self.decoding, *self.prefilling]):
             self._stop(sequence)
             self.waiting.appendleft(sequence)
         self._unconfirmed = None
+        if any(step.shape.copies for step in steps):
+            self.tiers.copies_failed()
 
     def advance(self, step: Schedule, repeats: int = 1) -> list[Sequence]:
         """Record that `step` ran `repeats` times. Returns the sequences that hit their limit."""
@@ -181,6 +172,7 @@ class Scheduler:
         self._unconfirmed = {}
         for chunk in step.chunks:
             sequence = chunk.sequence
+            self.tiers.end_load(sequence)
             self.prefilled_tokens += chunk.end - chunk.start
             self._unconfirmed[sequence], sequence.computed = chunk.start, chunk.end
             if chunk.end == sequence.length:
@@ -206,17 +198,28 @@ class Scheduler:
             self._stop(sequence)
         return finished
 
-    def _admit(self) -> bool:
+    def _loaded(self) -> list[Sequence]:
+        """The prompts that wait for no page from a lower tier."""
+        loads = self.tiers.loads
+        return [each for each in self.prefilling if not loads.get(each)]
+
+    def _copies_beside(self, prefills: list[tuple[int, int]]) -> list[Copy]:
+        if not self.tiers.lower:
+            return []
+        tokens = copyable_tokens(self.step_tokens, self.decode_context, prefills)
+        return self.tiers.take_copies(self.tables.pages_for(tokens))
+
+    def _admit(self, budget: int) -> bool:
+        """Start a waiting request, if the prompts that go before it leave some of `budget`."""
         if not self.waiting or self.running >= self.max_running:
             return False
-        sequence = (
-            next_by_prefix(
-                self.waiting, [*self.prefilling, *(self._unconfirmed or ())], self.tables
-            )
-            if self.by_prefix
-            else self.waiting[0]
-        )
-        if sequence is None or not self.tables.open(sequence):
+        sequence: Sequence | None = self.waiting[0]
+        new = inf
+        if self.by_prefix:
+            computing = [*self.prefilling, *(self._unconfirmed or ())]
+            sequence, new = next_by_prefix(self.waiting, computing, self.tables)
+        ahead = sum(each.remaining for each in self._loaded() if each.remaining <= new)
+        if sequence is None or ahead >= budget or not self.tables.open(sequence):
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
@@ -259,7 +262,10 @@ class Scheduler:
         while self.decoding.get(self._end_due[0][2]) != self._end_due[0][1]:
             heappop(self._end_due)
         to_page = self._page_due[0][0] - self.steps
-        spare = self.cache.available // len(self.decoding) * self.block_size
+        pages = self.cache.available
+        if self.tiers.lower:  # Pages are saved only between runs of such steps.
+            pages = min(pages, len(self.cache.free) + self.tiers.headroom // 2)
+        spare = pages // len(self.decoding) * self.block_size
         return min(self._end_due[0][0] - self.steps, to_page + spare)
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -284,19 +290,20 @@ class Scheduler:
             self._stop_decoding(sequence)
         else:
             (self._ending if sequence in self._ending else self.prefilling).remove(sequence)
-        sequence.computed = self._confirmed(sequence, sequence.computed)
+        loading = self.tiers.end_load(sequence)
+        sequence.computed = 0 if loading else self._confirmed(sequence, sequence.computed)
         self.tables.publish(sequence)
         self.tables.close(sequence)
         sequence.anchor, sequence.pages, sequence.computed = None, [], 0
 
 
 def build_scheduler(
-    options: WorkerOptions, cache_tokens: int, model_window: int | None = None
+    options: WorkerOptions, cache_tokens: int, host_tokens: int = 0, model_window: int | None = None
 ) -> Scheduler:
     """A worker's scheduler over an empty KV cache."""
     size = options.block_size
     device = PrefixCache(cache_tokens // size)
-    tiers = Tiers(device, options.host_cache_tokens // size, options.disk_cache_tokens // size)
+    tiers = Tiers(device, host_tokens // size, options.disk_cache_tokens // size)
     if window := options.sliding_window or model_window:
         tables: PageTables = WindowTables(tiers, size, window, options.sink_tokens)
     else:

@@ -39,9 +39,18 @@ class StepShape(NamedTuple):
     prefills: list[tuple[int, int]]
     """The start and end of each prompt chunk."""
     copies: list[Copy]
-    """Pages to move between tiers, in order, before anything is computed."""
+    """Pages to move between tiers, in order, beside the computing and before the next step."""
     repeats: int
     """How many times in a row the step could run, if nothing arrived meanwhile."""
+
+
+def copyable_tokens(step_tokens: int, context: int, prefills: list[tuple[int, int]]) -> int:
+    """About how many tokens' KV cache crosses PCIe while a step computes.
+
+    The ratios are those of an 8B model on an H100, at 25 GB/s. Larger models hide more.
+    """
+    computing = sum((end - start) * (4 + start // 8192) for start, end in prefills)
+    return min(step_tokens, 1024) + context // 128 + computing
 
 
 class Step(NamedTuple):
@@ -49,7 +58,7 @@ class Step(NamedTuple):
 
     shape: StepShape
     batch: list[Work]
-    """The decodes, and then the prompt chunks."""
+    """The decodes, and then the prompt chunks. A step of copies alone has neither."""
     oldest_arrival: float
     """When the first of its requests came. An idle GPU would have begun then."""
 

@@ -13,15 +13,14 @@ class Suspects:
         self._retried: Generation | None = None
         self._cleared: set[Generation] = set()
 
-    def step_failed(self, generations: list[Generation]) -> list[Generation]:
-        """Those that may be to blame. One alone is; several are queued here, to be told apart."""
-        doubted = [each for each in generations if each not in self._cleared] or generations
-        if len(doubted) > 1:
-            self._cleared.difference_update(doubted)
-            self._queue += doubted
-        if self._retried in doubted:
+    def step_failed(self, generations: list[Generation]) -> None:
+        """Queue several to be told apart. Only one that fails by itself is to blame.
+
+        The newest to the batch go first, so the culprit soon runs alone."""
+        self._queue.extendleft(sorted(generations, key=lambda each: each not in self._cleared))
+        self._cleared.difference_update(generations)
+        if self._retried in generations:
             self._retried = None
-        return doubted
 
     def step_passed(self, yielded: list[Generation]) -> None:
         if self._retried:

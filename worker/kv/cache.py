@@ -8,7 +8,7 @@ sequence has locked are evicted in LRU order of their release, tail first.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Protocol, Self
 
 from router.tokenizer.blocks import cut_blocks
@@ -18,18 +18,20 @@ from router.tokenizer.trie import Run
 class PageRun(Run):
     """A node of the trie: consecutive blocks of a prefix, and the pages that hold them."""
 
-    __slots__ = ("locks", "pages")
+    __slots__ = ("locks", "pages", "saved")
 
     def __init__(self, parent: Self | None = None, hashes: bytes = b"") -> None:
         super().__init__(parent, hashes)
         self.pages: list[int] = []
         self.locks = 0
+        self.saved = False
+        """Whether the tier below has taken what it can of this prefix since its last use."""
 
     def split(self, depth: int) -> Self:
         upper = super().split(depth)
         kept = upper.end - upper.start
         upper.pages, self.pages = self.pages[:kept], self.pages[kept:]
-        upper.locks = self.locks
+        upper.locks, upper.saved = self.locks, self.saved
         return upper
 
     def absorb_parent(self) -> None:
@@ -54,9 +56,9 @@ class PrefixCache:
         self.root = PageRun()
         self.free = list(range(pages - 1, -1, -1))
         self.evictable = 0
+        self.allocated = 0
+        """A running total."""
         self.watcher: CacheWatcher | None = None
-        self.on_evict: Callable[[PageRun], None] | None = None
-        """Told of a run that is about to lose pages to make room."""
         # Where released prefixes end, oldest first. A run above them goes after its last child.
         self._lru: OrderedDict[PageRun, None] = OrderedDict()
 
@@ -86,10 +88,26 @@ class PrefixCache:
             pages += run.pages
         return pages
 
+    def victims(self, count: int) -> Iterator[PageRun]:
+        """The runs that `allocate(count)` would evict from, in order."""
+        wanted, passed, lost_children = count - len(self.free), set(), dict[PageRun, int]()
+        for run in self._lru:
+            if wanted <= 0:
+                return
+            passed.add(run)
+            while wanted > 0 and not run.locks and lost_children.get(run, 0) == len(run.children):
+                yield run
+                wanted -= len(run.pages)
+                run = run.parent
+                lost_children[run] = lost_children.get(run, 0) + 1
+                if not run.end or (run in self._lru and run not in passed):
+                    break
+
     def allocate(self, count: int) -> list[int]:
         """Take `count` private pages. The caller has checked that they are `available`."""
         while len(self.free) < count:
-            self._evict(count - len(self.free), self.on_evict)
+            self._evict(count - len(self.free))
+        self.allocated += count
         split = len(self.free) - count
         pages = self.free[split:]
         del self.free[split:]
@@ -141,7 +159,7 @@ class PrefixCache:
     def clear(self) -> None:
         """Drop every page that is not in use."""
         while self.evictable:
-            self._evict(self.evictable, None)
+            self._evict(self.evictable)
 
     def _lock_at(self, node: PageRun, depth: int) -> PageRun:
         if depth < node.end:
@@ -154,6 +172,7 @@ class PrefixCache:
             if not node.locks:
                 self.evictable -= len(node.pages)
             node.locks += 1
+            node.saved = False
             node = node.parent
 
     def _compress(self, node: PageRun) -> None:
@@ -164,14 +183,12 @@ class PrefixCache:
             node.absorb_parent()
             upper = node.parent
 
-    def _evict(self, wanted: int, save: Callable[[PageRun], None] | None) -> None:
+    def _evict(self, wanted: int) -> None:
         run = next(iter(self._lru))
         if run.locks or run.children:
             del self._lru[run]  # Its release, or its last child's eviction, brings it back.
             return
         kept = max(len(run.pages) - wanted, 0)
-        if save:
-            save(run)
         if self.watcher:
             self.watcher.removed(cut_blocks(run.hashes, kept, len(run.pages)))
         self.free += run.pages[kept:]

@@ -42,3 +42,8 @@ class Sequence:
     @property
     def length(self) -> int:
         return self.prompt_tokens + self.generated
+
+    @property
+    def remaining(self) -> int:
+        """The tokens that it has yet to prefill."""
+        return self.length - self.computed

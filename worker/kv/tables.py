@@ -31,15 +31,20 @@ class PageTables:
         return [self.cache.lock(hashes, blocks)]
 
     def open(self, sequence: Sequence) -> bool:
-        """Give a sequence pages for all its tokens, unless there are too few."""
+        """Give a sequence pages for all its tokens, unless too few are free or saved."""
         pages, most = self.pages_for(sequence.length), self.reusable(sequence)
         anchor = self.cache.lock_if_room(sequence.hashes, most, pages)
         if anchor is None:
             return False
         below = self.tiers.lock(sequence.hashes, anchor.end, most)
+        if not self.tiers.may_allocate(pages - anchor.end):
+            self.tiers.unlock(below)
+            self.cache.release(anchor, [])
+            return False
         sequence.anchor = anchor
         sequence.pages = self.cache.pages_to(anchor) + self.cache.allocate(pages - anchor.end)
-        sequence.computed = self.tiers.load(below, sequence.pages, anchor.end) * self.block_size
+        skipped = self.tiers.load(sequence, below, sequence.pages, anchor.end)
+        sequence.computed = skipped * self.block_size
         return True
 
     def extend(self, sequence: Sequence) -> None:

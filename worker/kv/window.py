@@ -33,7 +33,8 @@ class WindowTables(PageTables):
         names = {block: hash_at(sequence.hashes, block) for block in self._needed(skipped)}
         found = {block: cache.root.children.get(name) for block, name in names.items()}
         in_use = sum(1 for run in found.values() if run and run.locks)
-        if len(names) - in_use + pages - skipped > cache.available:
+        wanted = len(names) - in_use + pages - skipped
+        if wanted > cache.available or not tiers.may_allocate(wanted):
             return False
         locked = {block: cache.lock(names[block], 1) for block, run in found.items() if run}
         below = {block: tiers.lock(names[block], 0, 1) for block in names if block not in locked}
@@ -42,7 +43,7 @@ class WindowTables(PageTables):
             sequence.pages[block] = run.pages[0]
         for block, lower in below.items():
             (sequence.pages[block],) = page = cache.allocate(1)
-            tiers.load(lower, page, 0)
+            tiers.load(sequence, lower, page, 0)
         sequence.anchor, sequence.locked = cache.root, locked
         sequence.unshared = [*below, *range(skipped, pages)]
         sequence.computed = skipped * self.block_size

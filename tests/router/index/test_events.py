@@ -95,8 +95,8 @@ def test_a_block_is_held_until_its_last_copy_goes(view, copy):
 def test_every_gateway_knows_which_blocks_are_below_the_device(view, seed):
     """Against the real worker's tiers, whose every change is an event."""
     rng, other = Random(seed), View()
-    options = WorkerOptions(model="m", block_size=4, host_cache_tokens=48)
-    scheduler, tokens, events = build_scheduler(options, cache_tokens=24), {}, []
+    options = WorkerOptions(model="m", block_size=4)
+    scheduler, tokens, events = build_scheduler(options, 24, host_tokens=48), {}, []
     watch(scheduler.tables, events.append, lambda writer, a, b: (tokens[writer][a:b], ""))
     prompts = [[*a, *b, *c] for a, b, c in product((A, B), repeat=3)]
     own_hashes = {tuple(p): BlockHasher(4).chain(b"root", pack_tokens(p)) for p in prompts}

@@ -32,6 +32,7 @@ class EmulatedRunner:
         self.spec = ModelSpec(
             context_tokens=min(profile.context_tokens, profile.cache_tokens),
             cache_tokens=profile.cache_tokens,
+            host_tokens=profile.host_tokens,
             vocabulary=vocabulary,
             end_tokens=frozenset(closers[:1]),
             answer_tokens=ANSWER_TOKENS,

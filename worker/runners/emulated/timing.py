@@ -29,7 +29,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     host_tokens: Count = 0
     disk_tokens: Count = 0
     host_load_token: Seconds = 131_072 / 25e9
-    """To bring a token back from host memory: its bytes, at 25 GB/s."""
+    """To copy a token to or from host memory: its bytes, at 25 GB/s."""
     disk_load_token: Seconds = 131_072 / 6e9
     context_tokens: Size = 131_072
     step_tokens: Size = 8192
@@ -48,22 +48,23 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def step_time(self, shape: StepShape, block_size: int, repeats: int = 1) -> float:
         """How long a step takes, run `repeats` times in a row."""
-        seconds = self.decode_time(shape.decodes, shape.context, repeats)
-        if shape.copies:
-            seconds += self.load_time(shape.copies, block_size)
+        seconds = 0.0
+        if shape.decodes or shape.prefills:
+            seconds = self.decode_time(shape.decodes, shape.context, repeats)
         for start, end in shape.prefills:
             seconds += self.prefill_time(start, end)
-        return seconds
+        return max(seconds, self.copy_time(shape.copies, block_size)) if shape.copies else seconds
 
     def prefill_time(self, start: int, end: int) -> float:
         """What computing tokens `start` to `end` of a prompt adds to a step."""
         return (end - start) * (self.prefill_token + self.attention * (start + end) / 2)
 
-    def load_time(self, copies: list[Copy], block_size: int) -> float:
-        """What copies add to a step. Those that move pages down are taken to overlap with it."""
+    def copy_time(self, copies: list[Copy], block_size: int) -> float:
+        """Of a step's copies, up and down, one after another."""
         a_token = {Tier.HOST: self.host_load_token, Tier.DISK: self.disk_load_token}
-        loads = (copy for copy in copies if copy.target is Tier.DEVICE)
-        return block_size * sum(len(load.source_pages) * a_token[load.source] for load in loads)
+        return block_size * sum(
+            len(copy.source_pages) * a_token[max(copy.source, copy.target)] for copy in copies
+        )
 
     def decode_time(self, sequences: int, context: int, steps: int = 1) -> float:
         """`steps` steps of `sequences` whose lengths sum to `context` at first, and grow."""

@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 
-from worker.engine.runner import ModelSpec
+from worker.engine.runner import CopyFailed, ModelSpec
 from worker.engine.sampling import Draw
 from worker.engine.step import Sample, Step
+from worker.kv.tiers import Copy
 from worker.runners.torch.cpu.floors import floors_by_ranking
 from worker.runners.torch.cpu.memory import keep_freed_memory
+from worker.runners.torch.gpu.stores import GpuStores
+from worker.runners.torch.host_memory import host_tier_bytes
 from worker.runners.torch.loading import longest_context, model_window
 from worker.runners.torch.model import PagedModel
 from worker.runners.torch.penalties import Penalties
-from worker.runners.torch.sampler import Sampler
-from worker.runners.torch.stores import Stores
+from worker.runners.torch.sampler import Drawn, Sampler
+from worker.runners.torch.stores import Stores, as_pages
 from worker.settings import WorkerOptions
 
 logger = logging.getLogger(__name__)
@@ -35,29 +38,43 @@ class TorchRunner:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
         # Each thread that calls torch gets OpenMP threads of its own. With more of those than
         # cores they sleep between operations, which halves the speed of decoding.
-        self.model, self.stores = self._thread.submit(_load, options, module).result()
+        self.model = self._thread.submit(_load, options, module).result()
+        self._copier = ThreadPoolExecutor(1, thread_name_prefix="copies")
+        self._copying: asyncio.Future[None] | None = None
+        self._logits: torch.Tensor | None = None
+        self._drawn: Drawn | None = None
         self._sampler = _sampler(self.model, options)
         steps = self.model.kernel_steps
         self._only_queues = bool(steps and steps.graphs)
         self.spec = _spec(self.model, options, end_token, overlaps=self._only_queues)
+        self.stores = _stores(self.model, self.spec.host_tokens, options)
         logger.info(
-            "Loaded %s on %s in %s: a context of %d tokens, a cache of %d",
+            "Loaded %s on %s in %s: a context of %d tokens, a cache of %d, and %d in host memory",
             options.model,
             self.model.device,
             self.model.store.dtype,
             self.spec.context_tokens,
             self.spec.cache_tokens,
+            self.spec.host_tokens,
         )
 
     async def start(self, step: Step) -> None:
-        if step.shape.copies:
-            await self._on_thread(self.stores.copy, step.shape.copies)
-        await self._call(self._forward, step)
+        await self._copied(self._copying)
+        self.stores.begin_step(bool(copies := step.shape.copies))
+        self._copying = self._begin_copies(copies) if copies else None
+        self._logits = None
+        if step.batch:
+            await self._call(self._forward, step)
 
     async def sample(self, draws: list[Draw]) -> None:
-        await self._call(self._sample, draws)
+        self._drawn, self._sampled_copying = None, self._copying
+        if self._logits is not None:
+            await self._call(self._sample, draws)
 
     async def tokens(self) -> list[list[Sample]]:
+        await self._copied(self._sampled_copying)
+        if not self._drawn:
+            return [[]]
         if arrival := self._drawn.arrival:
             await self._on_thread(arrival.synchronize)
         return [self._drawn.read()]
@@ -67,7 +84,22 @@ class TorchRunner:
 
     def close(self) -> None:
         self._thread.shutdown()
+        self._copier.shutdown()
         self.stores.close()
+
+    def _begin_copies(self, copies: list[Copy]) -> asyncio.Future[None] | None:
+        if not self.stores.only_queues(copies):
+            return asyncio.wrap_future(self._copier.submit(self.stores.copy, copies))
+        self.stores.copy(copies)
+        return None
+
+    async def _copied(self, copying: asyncio.Future[None] | None) -> None:
+        try:
+            if copying:
+                await copying
+        except Exception as error:
+            self._copying = None
+            raise CopyFailed from error
 
     async def _call(self, function: Callable[[Any], None], argument: object) -> None:
         if self._only_queues:
@@ -83,6 +115,7 @@ class TorchRunner:
             self._logits = self.model.forward(step.batch)
 
     def _sample(self, draws: list[Draw]) -> None:
+        assert self._logits is not None
         with torch.inference_mode(), torch.cuda.device_of(self._logits):
             self._drawn = self._sampler.sample(self._logits, draws)
             self.model.drawn[: len(draws)] = self._drawn.tokens
@@ -101,14 +134,26 @@ def _sampler(model: PagedModel, options: WorkerOptions) -> Sampler:
     return Sampler(penalties, floors_by_search)
 
 
-def _load(options: WorkerOptions, module: Any) -> tuple[PagedModel, Stores]:
+def _load(options: WorkerOptions, module: Any) -> PagedModel:
     if options.threads:
         torch.set_num_threads(options.threads)
     model = PagedModel(options, module)
     if model.device.type == "cpu":
         keep_freed_memory()
         model.store.zero_()  # Its first use would otherwise wait for the kernel, page by page.
-    return model, Stores(model.store, options)
+    return model
+
+
+def _stores(model: PagedModel, host_tokens: int, options: WorkerOptions) -> Stores:
+    kind = GpuStores if model.device.type == "cuda" else Stores
+    size = options.block_size
+    return kind(as_pages(model.store, size), host_tokens // size, options)
+
+
+def _host_tokens(model: PagedModel, options: WorkerOptions) -> int:
+    if options.host_cache_tokens is not None or model.device.type != "cuda":
+        return options.host_cache_tokens or 0
+    return host_tier_bytes(model.store.nbytes) // model.store[:, :, 0].nbytes
 
 
 def _spec(
@@ -125,6 +170,7 @@ def _spec(
         window=model_window(config),
         context_tokens=options.context_tokens or longest,
         cache_tokens=model.cache_tokens,
+        host_tokens=_host_tokens(model, options),
         vocabulary=config.vocab_size,
         end_tokens=frozenset(end for end in ends if end is not None and end < config.vocab_size),
     )

@@ -1,78 +1,105 @@
 """The pages of each tier, and the copies between them.
 
-Pages travel as tensors of [pages, layers, 2, tokens, key heads, head size].
+Pages travel as arrays of [pages, layers and their two halves, 4-byte words]. They are NumPy's,
+since a second thread that called torch would start OpenMP threads and slow the model's.
 """
 
 import tempfile
 from pathlib import Path
+from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from router.protocol.events import Tier
 from worker.kv.tiers import Copy
 from worker.settings import WorkerOptions
 
-BATCH_BYTES = 32 << 20  # Bounds the memory that pages take on their way.
+BATCH_BYTES = 64 << 20  # Bounds the memory that pages take on their way.
+Pages = NDArray[np.int32]
+
+
+class PageStore(Protocol):
+    """One tier's pages. Both calls block."""
+
+    def read(self, numbers: list[int]) -> Pages: ...
+
+    def write(self, numbers: list[int], pages: Pages) -> None: ...
 
 
 class MemoryPages:
-    def __init__(self, pages: Tensor) -> None:
+    def __init__(self, pages: Pages) -> None:
         self._pages = pages
 
-    def read(self, numbers: list[int]) -> Tensor:
+    def read(self, numbers: list[int]) -> Pages:
         return self._pages[numbers]
 
-    def write(self, numbers: list[int], pages: Tensor) -> None:
-        self._pages[numbers] = pages.to(self._pages.device)
+    def write(self, numbers: list[int], pages: Pages) -> None:
+        self._pages[numbers] = pages
 
 
 class DiskPages:
     """A file with no name that only its owner can open, so nothing outlives the process."""
 
-    def __init__(self, folder: Path | None, page: Tensor) -> None:
+    def __init__(self, folder: Path | None, page_shape: tuple[int, ...]) -> None:
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._page = page
+        self._shape = page_shape
 
-    def read(self, numbers: list[int]) -> Tensor:
-        pages = self._page.new_empty((len(numbers), *self._page.shape), device="cpu")
-        for number, row in zip(numbers, _rows(pages), strict=True):
-            self.file.seek(number * self._page.nbytes)
-            if self.file.readinto(row) < self._page.nbytes:
+    def read(self, numbers: list[int]) -> Pages:
+        pages = np.empty((len(numbers), *self._shape), np.int32)
+        for number, page in zip(numbers, pages, strict=True):
+            self.file.seek(number * page.nbytes)
+            if self.file.readinto(page) < page.nbytes:
                 raise OSError("the disk tier's file has lost a page")
         return pages
 
-    def write(self, numbers: list[int], pages: Tensor) -> None:
-        for number, row in zip(numbers, _rows(pages.cpu().contiguous()), strict=True):
-            self.file.seek(number * self._page.nbytes)
-            self.file.write(row)
+    def write(self, numbers: list[int], pages: Pages) -> None:
+        for number, page in zip(numbers, np.ascontiguousarray(pages), strict=True):
+            self.file.seek(number * page.nbytes)
+            self.file.write(page)
+        self.file.flush()  # So that a full disk fails this copy, and not a later one.
 
 
-def _rows(pages: Tensor) -> list[memoryview]:
-    return [row.data for row in pages.flatten(1).view(torch.uint8).numpy()]
+def as_pages(store: Tensor, block_size: int) -> Tensor:
+    """A view of a model's store, which is [layers, 2, slots, key heads, head size]."""
+    paged: Tensor = store.flatten(0, 1).unflatten(1, (-1, block_size)).flatten(2)
+    return paged.view(torch.int32).movedim(1, 0)
 
 
 class Stores:
-    def __init__(self, store: Tensor, options: WorkerOptions) -> None:
-        """`store` is the device's: [layers, 2, slots, key heads, head size]."""
-        device = store.unflatten(2, (-1, options.block_size)).movedim(2, 0)
-        page, host_pages = device[0], options.host_cache_tokens // options.block_size
-        self._batch = max(BATCH_BYTES // page.nbytes, 1)
-        self._stores: dict[Tier, MemoryPages | DiskPages] = {
-            Tier.DEVICE: MemoryPages(device),
-            Tier.HOST: MemoryPages(page.new_empty((host_pages, *page.shape), device="cpu")),
-        }
-        if options.disk_cache_tokens:
-            self._stores[Tier.DISK] = DiskPages(options.disk_cache_folder, page)
+    """Every tier's pages, where the device is the CPU."""
 
-    @torch.inference_mode()
+    def __init__(self, device: Tensor, host_pages: int, options: WorkerOptions) -> None:
+        """`device` comes from `as_pages`."""
+        shape = tuple(device.shape[1:])
+        self._host = np.empty((host_pages, *shape), np.int32)
+        self._batch = max(BATCH_BYTES // device[0].nbytes, 1)
+        self._stores = {Tier.DEVICE: self._device_store(device), Tier.HOST: MemoryPages(self._host)}
+        if options.disk_cache_tokens:
+            self._stores[Tier.DISK] = DiskPages(options.disk_cache_folder, shape)
+
+    def begin_step(self, has_copies: bool) -> None:
+        """Called before each step is queued, once the last one's `copy` has returned."""
+
+    def only_queues(self, copies: list[Copy]) -> bool:
+        """Whether `copy` would return at once."""
+        return False
+
     def copy(self, copies: list[Copy]) -> None:
-        for copy in copies:
-            for start in range(0, len(copy.source_pages), self._batch):
+        for source, source_pages, target, target_pages in copies:
+            for start in range(0, len(source_pages), self._batch):
                 part = slice(start, start + self._batch)
-                pages = self._stores[copy.source].read(copy.source_pages[part])
-                self._stores[copy.target].write(copy.target_pages[part], pages)
+                self._copy_batch(Copy(source, source_pages[part], target, target_pages[part]))
 
     def close(self) -> None:
         if isinstance(disk := self._stores.get(Tier.DISK), DiskPages):
             disk.file.close()
+
+    def _device_store(self, pages: Tensor) -> PageStore:
+        return MemoryPages(pages.numpy())
+
+    def _copy_batch(self, copy: Copy) -> None:
+        pages = self._stores[copy.source].read(copy.source_pages)
+        self._stores[copy.target].write(copy.target_pages, pages)

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from array import array
-from collections.abc import Iterator
 from itertools import pairwise
 from random import Random
 from statistics import median
@@ -31,28 +30,35 @@ class Served(NamedTuple):
     """The median time between the last request's tokens."""
 
 
-def serve_cases(shape: Shape, module: Any) -> Iterator[Served]:
-    """The largest batch, arriving at once."""
+def serve_cases(shape: Shape, module: Any) -> list[Served]:
+    """The largest batch, arriving at once. It fills the cache, which has a host tier."""
     options, random = shape.options(), Random(0)
+    options = shape.options(host_cache_tokens=2 * (options.cache_tokens or 0))
     words = Tokenizer(WordLevel({f"w{token}": token for token in range(shape.vocabulary)}))
     runner = TorchRunner(options, None, module)
 
-    def text(length: int) -> list[int]:
-        return random.choices(range(shape.vocabulary), k=length)
+    def prompts(shared: int, own: int) -> list[list[int]]:
+        prefix = random.choices(vocabulary := range(shape.vocabulary), k=shared)
+        return [prefix + random.choices(vocabulary, k=own) for _ in range(options.max_running)]
 
-    async def serve(case: str, shared: int, own: int, sampling: Sampling) -> Served:
-        prefix = text(shared)
-        prompts = [prefix + text(own) for _ in range(options.max_running)]
+    length = shape.prompt_tokens
+    cases = (
+        ("distinct prompts, greedy", first := prompts(0, length), GREEDY),
+        ("others, which evict those", prompts(0, length), GREEDY),
+        ("the first, from host memory", first, GREEDY),
+        ("others, top-p and a penalty", prompts(0, length), SAMPLED),
+        ("one shared prefix, greedy", prompts(shape.shared_tokens, length // 8), GREEDY),
+    )
+
+    async def serve() -> list[Served]:
         engine = Engine(runner, options, time.monotonic)
-        return await _serve(case, engine, prompts, shape.answer_tokens, sampling, words)
+        running, tokens = asyncio.create_task(engine.run()), shape.answer_tokens
+        served = [await _serve(case, engine, each, tokens, how, words) for case, each, how in cases]
+        running.cancel()
+        return served
 
     try:
-        for case in (
-            ("distinct prompts, greedy", 0, shape.prompt_tokens, GREEDY),
-            ("the same, top-p and a penalty", 0, shape.prompt_tokens, SAMPLED),
-            ("one shared prefix, greedy", shape.shared_tokens, shape.prompt_tokens // 8, GREEDY),
-        ):
-            yield asyncio.run(serve(*case))
+        return asyncio.run(serve())
     finally:
         runner.close()
 
@@ -66,7 +72,7 @@ async def _serve(
     words: Tokenizer,
 ) -> Served:
     deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
-    began, running = engine.clock(), asyncio.create_task(engine.run())
+    began = engine.clock()
     for index, prompt in enumerate(prompts):
         generation = Generation(
             prompt_tokens=len(prompt),
@@ -92,6 +98,5 @@ async def _serve(
         unfinished -= delta.finish_reason is not None
         if delta.index == len(prompts) - 1:
             last_times.append(engine.clock())
-    running.cancel()
     gaps = [later - earlier for earlier, later in pairwise(last_times)]
     return Served(case, len(prompts) / (engine.clock() - began), median(gaps))

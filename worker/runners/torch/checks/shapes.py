@@ -63,7 +63,9 @@ class Shape:
         options = WorkerOptions.model_validate({"model": "random", "device": self.device, **sizes})
         tokens = options.max_running * self.pages_each(options.block_size) * options.block_size
         tokens += self.shared_tokens
-        return options.model_copy(update={"cache_tokens": tokens, **changes})
+        return options.model_copy(
+            update={"cache_tokens": tokens, "host_cache_tokens": 0, **changes}
+        )
 
     def pages_each(self, block_size: int) -> int:
         return math.ceil(self.context / block_size)

@@ -51,9 +51,10 @@ def _baseline(shape: Shape, module: Any) -> list[Speed]:
     batching = ContinuousBatchingConfig(
         max_batch_tokens=shape.step_tokens,
         allow_block_sharing=False,  # Or the repeat would find its prompts cached.
-        auto_switch_to_flash=False,  # That may download a kernel.
     )
-    batching.num_blocks = 2 * max(shape.batches) * shape.pages_each(batching.page_size)
+    batching.auto_switch_to_flash = False  # That may download a kernel. Older versions lack it.
+    page = getattr(batching, "page_size", None) or vars(batching)["block_size"]  # Its older name.
+    batching.num_blocks = 2 * max(shape.batches) * shape.pages_each(page)
     with module.continuous_batching_context_manager(
         generation_config=GenerationConfig(do_sample=False, eos_token_id=-1),
         continuous_batching_config=batching,

@@ -4,6 +4,7 @@ A graph repeats the same work on the same addresses. So a step is padded to one 
 of tokens, its numbers are copied into one buffer, and its logits are read from another.
 """
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -64,6 +65,7 @@ class _Recorder:
     """Captures graphs that share one pool of memory, since only one runs at a time."""
 
     def __init__(self) -> None:
+        gc.collect()  # An earlier graph that was freed during a capture would spoil it.
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 

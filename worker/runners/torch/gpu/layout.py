@@ -59,10 +59,11 @@ class KernelLayout:
             return Tiling(1, 32, 32, 8), Tiling(max(32 // self.group, 1), 32, 32, 8)
         device: Any = torch.cuda.get_device_properties(self.store.device)
         cores = device.multi_processor_count
-        stages = 3 if device.shared_memory_per_block_optin >= ROOMY_SHARED_BYTES else 2
+        roomy = device.shared_memory_per_block_optin >= ROOMY_SHARED_BYTES
+        stages = 2 if not roomy else 5 if self.width * self.store.itemsize <= 256 else 3
         span = min(max(SPAN_BYTES // (self.width * self.store.itemsize), SMALLEST_DOT), 64)
         return (
-            Tiling(1, span, 128, 4 * cores, 4, stages),
+            Tiling(1, span, 128, 4 * cores, 4, 2),
             Tiling(max(2 * span // self.group, 1), span, 256, cores, 8, stages),
         )
 
