@@ -74,6 +74,7 @@ class Gateways:
         for scheduler in self.schedulers:
             target = scheduler.add_target(worker.name)
             scheduler.describe(target, info.block_size, info.cache_tokens, info.lower_tokens)
+            target.set_order(info.short_prefills_first)
         if self._setup.exact_view:
             shelf = leader.targets[worker.name].shelf
             mirror = Mirror(leader.tree, shelf, leader.block_size, _same_hashes, self._clock.time)

@@ -5,6 +5,7 @@ from router.scheduling.policy import Hits, Policy
 from router.scheduling.target import Target
 
 DEFAULT_BLOCK = 16
+HOST_CREDIT = 0.75
 BUSY_TOKENS = 8192
 """The queue's threshold: one engine step's worth of prefill."""
 
@@ -18,8 +19,10 @@ class Dynamo(Policy):
         tokens, size = job.prompt.tokens, self.context.block_size
         shared = self.context.tree.in_use(job.prompt.hashes)
 
-        def cost(target: Target) -> int:
-            prefill = max(target.load.prefill + tokens - self.credit * hits[target], 0)
+        def cost(target: Target) -> float:
+            below = self.context.below_device(job, target)
+            credit = self.credit * (hits[target] - below) + HOST_CREDIT * below
+            prefill = max(target.load.prefill + tokens - credit, 0)
             active = (target.shelf.claimed - shared.get(target.shelf, 0)) * size + tokens
             requests = target.load.requests * (target.block_size or DEFAULT_BLOCK)
             return self.scale * prefill + active + self.request_weight * requests

@@ -5,6 +5,7 @@ from router.scheduling.policy import Hits, Policy
 from router.scheduling.target import Target
 
 STICKY_SHARE = 0.8
+HOST_WEIGHT = 0.8
 PREFILL_RATE = 15_928
 MOST_SECONDS_BEHIND = 18
 
@@ -17,7 +18,8 @@ class LlmdScores(Policy):
         longest, spread = max(queues), max(queues) - min(queues)
 
         def score(target: Target) -> float:
-            match = hits[target] / max(job.prompt.tokens, 1)
+            discount = (1 - HOST_WEIGHT) * self.context.below_device(job, target)
+            match = (hits[target] - discount) / max(job.prompt.tokens, 1)
             queue = (longest - target.gauges.waiting) / spread if spread else 1
             return 3 * match + 2 * (1 - target.gauges.cache_use) + 2 * queue
 

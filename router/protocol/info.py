@@ -11,6 +11,7 @@ class CacheInfo(msgspec.Struct, kw_only=True):
     host_tokens: int = 0
     disk_tokens: int = 0
     """The sizes of the tiers that evicted pages move down to."""
+    short_prefills_first: bool = False
     running: int = 0
     waiting: int = 0
     used_tokens: int = 0

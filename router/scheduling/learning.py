@@ -94,11 +94,11 @@ class Learned:
     def first_token(self, reservation: Reservation, now: float) -> None:
         """A sample of prefill: all that was ahead of the request, and its own."""
         job, target, start = reservation.job, reservation.target, reservation.mark
-        target.backlog.reached(reservation.through, target.cost, now)
+        in_order = target.backlog.first_token(reservation.through, target.cost, now)
         end = target.mark(now)
         # What was sent after it may have shared its last step.
         later = target.backlog.sent.tokens - reservation.through.tokens
-        if start and later <= (reservation.through.tokens - start.done.tokens) / 4:
+        if start and in_order and later <= (reservation.through.tokens - start.done.tokens) / 4:
             # It waits for the step in progress, if there is one, and then takes one of its own.
             steps = 1 if reservation.alone else 1.5
             self._learn(target, _between(target, start, end, steps, unread=job.prompt.tokens))

@@ -54,6 +54,12 @@ class Context:
         blocks, size = self.tree.match(job.prompt.hashes), self.block_size
         return {target: blocks.get(target.shelf, 0) * size for target in self.candidates(job)}
 
+    def below_device(self, job: Job, target: Target) -> int:
+        """The tokens of a worker's hit that it would load from host memory or disk."""
+        if not target.shelf.tiered:
+            return 0
+        return self.tree.below_device(target.shelf, job.prompt.hashes) * self.block_size
+
 
 class Start(NamedTuple):
     """A policy's verdict that a request starts now. The pool always follows it."""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from router.index.entries import PrefixLock
 from router.protocol.errors import ApiError
 from router.scheduling import tuning
+from router.scheduling.backlog import FirstBlock
 from router.scheduling.correction import correct_tree
 from router.scheduling.cost import Effort
 from router.scheduling.job import BACKGROUND, Counts, Job
@@ -165,10 +166,11 @@ class Pool:
         """Called when any gateway starts a prompt of `tokens` on one of the pool's workers."""
         now, size = self._clock(), self.context.block_size
         cached = min(self._learned.expected_hit(lock, size), tokens)
-        seconds = target.add_prefill(cached, tokens, lock.loaded * size, now)
+        first = FirstBlock(lock.known, hash_at(lock.hashes, lock.known))
+        seconds = target.add_prefill(cached, tokens, lock.loaded * size, first, now)
         target.pace.add(seconds, target.step_time, self._settings.tpot, self._learned.output, now)
         self._learned.reuse.asked(lock.hashes, now)
-        self.queue.wake_sharers(hash_at(lock.hashes, lock.known))
+        self.queue.wake_sharers(first.name)
 
     def prefix_unlocked(self, target: Target, lock: PrefixLock) -> None:
         """Called when it ends."""
@@ -253,7 +255,7 @@ class Pool:
         target.mark(now)
         target.charge(0, more, more)
         if reservation.through == target.backlog.sent:
-            target.add_prefill(job.prompt.tokens - more, job.prompt.tokens, 0, now)
+            target.lengthen_prefill(job.prompt.tokens - more, job.prompt.tokens, now)
             reservation.through = target.backlog.sent
         else:
             reservation.mark = None  # The estimate stays in the backlog, and would spoil a sample.

@@ -7,9 +7,10 @@ import msgspec
 
 from router.index.entries import Shelf
 from router.protocol.info import CacheInfo
-from router.scheduling.backlog import Backlog, Progress
+from router.scheduling.backlog import Backlog, FirstBlock, Progress
 from router.scheduling.cost import CostEstimator, CostModel, Effort
 from router.scheduling.pace import Pace
+from router.scheduling.short_first import ShortFirstBacklog
 from router.scheduling.slots import SlotLimit
 
 LOAD_SHARE = 0.2
@@ -135,15 +136,28 @@ class Target:
         self.load.add(requests, prefill, context)
         self.own_load.add(requests, prefill, context)
 
-    def add_prefill(self, cached: int, tokens: int, loaded: int, now: float) -> float:
+    def set_order(self, short_first: bool) -> None:
+        """Say whether its engine computes short prefills first."""
+        old, kind = self.backlog, ShortFirstBacklog if short_first else Backlog
+        if type(old) is not kind:
+            new = self.backlog = kind()
+            new.sent, new.silent_streams = old.sent, old.silent_streams
+
+    def add_prefill(
+        self, cached: int, tokens: int, loaded: int, first: FirstBlock, now: float
+    ) -> float:
         """Any gateway has sent a prompt. Returns the seconds that its prefill should take.
 
         `loaded` of its cached tokens are below the device.
         """
         new, attention, *_ = Effort.of_prefill(cached, tokens)
         new += LOAD_SHARE * loaded
-        self.backlog.add(new, attention, self.cost, now)
+        self.backlog.add(Progress(new, attention), first, self.cost, now)
         return self.cost.token * new + self.cost.attention * attention
+
+    def lengthen_prefill(self, estimated: int, tokens: int, now: float) -> None:
+        """The prompt last sent has `tokens`, which may be fewer than were estimated."""
+        self.backlog.lengthen(Progress(*Effort.of_prefill(estimated, tokens)[:2]), self.cost, now)
 
     def time_per_token(self, now: float) -> float:
         """What its streams get, with prefill between their steps."""
@@ -151,7 +165,7 @@ class Target:
 
     def went_idle(self, now: float) -> None:
         """An idle worker has no work left, whatever was estimated."""
-        self.backlog.reached(self.backlog.sent, self.cost, now)
+        self.backlog.clear(self.cost, now)
         self.pace.stalled_until = now
 
     def observe(self, gauges: Gauges, block_size: int, now: float) -> None:

@@ -92,6 +92,7 @@ class Scheduler:
             cache_tokens=tokens[Tier.DEVICE],
             host_tokens=tokens.get(Tier.HOST, 0),
             disk_tokens=tokens.get(Tier.DISK, 0),
+            short_prefills_first=self.by_prefix,
             running=self.running,
             waiting=len(self.waiting),
             used_tokens=tokens[Tier.DEVICE] - self.cache.available * size,

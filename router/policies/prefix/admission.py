@@ -30,7 +30,7 @@ class AdmissionControl:
             return True
         margin = tuning.LATE_CACHE_MARGIN if late and overloaded else tuning.CACHE_MARGIN
         return (
-            target.backlog.seconds(now) <= tuning.LEAD_SECONDS
+            target.backlog.ahead(quote.rank if quote else 0, now)[0] <= tuning.LEAD_SECONDS
             and requests < target.slots.value
             and target.free_blocks - (quote.blocks if quote else 0) >= margin * target.shelf.device
             and (not overloaded or self._keeps_pace(target, now, quote, late))

@@ -16,7 +16,7 @@ VICTIMS = 4
 
 
 class Quote(NamedTuple):
-    """One request on one worker. All but `blocks` are in seconds."""
+    """One request on one worker. All but `blocks` and `rank` are in seconds."""
 
     price: float
     target: Target
@@ -29,6 +29,8 @@ class Quote(NamedTuple):
     """The part of the price that is for computing what another worker already holds."""
     blocks: int
     """What it would add to the KV cache in use."""
+    rank: float
+    """Its place in the worker's backlog."""
 
 
 class Pricing:
@@ -60,7 +62,9 @@ class Pricing:
             damage = self._damage(shelf, (tokens - hit) // size, now)
             stay = prefill + decoding
 
-            price = _wait(target, blocks, work, stay, now) + prefill + damage
+            rank = target.backlog.rank(tokens - hit, job.prompt.hashes, now)
+            ahead, passed = target.backlog.ahead(rank, now)
+            price = ahead + _wait(target, blocks, work, stay) + prefill * (1 + passed) + damage
             price += gpu_price * (gpu_time + damage) + self._tpot_penalty(target, tokens, work, now)
             price += stall_price * (decoding + target.load.requests * work)
             price += tuning.CROWDING * gpu_time * shelf.size / (shelf.capacity or 1)
@@ -70,7 +74,7 @@ class Pricing:
                 price += avoidable * tuning.SPILL_SECONDS
                 copy = avoidable * (prefill + gpu_price * gpu_time + tuning.SPILL_SECONDS)
             service = max(work, stay * blocks / shelf.device, stay / target.slots.value)
-            quotes.append(Quote(price, target, prefill, service, damage, copy, blocks))
+            quotes.append(Quote(price, target, prefill, service, damage, copy, blocks, rank))
         return quotes
 
     def _gpu_price(self) -> float:
@@ -118,9 +122,9 @@ class Pricing:
         return tuning.TPOT_PENALTY * self._settings.ttft * misses
 
 
-def _wait(target: Target, blocks: int, work: float, stay: float, now: float) -> float:
-    """For the prefill ahead of it, and for enough requests like it to end and make room."""
-    wait = target.backlog.seconds(now) + target.foreign_waiting * work
+def _wait(target: Target, blocks: int, work: float, stay: float) -> float:
+    """For requests that went round the gateway, and for enough like it to end and make room."""
+    wait = target.foreign_waiting * work
     if requests := target.load.requests + target.foreign_waiting:
         cache, slots = blocks - target.free_blocks, requests + 1 - target.slots.value
         if cache > 0 or slots > 0:
