@@ -167,7 +167,7 @@ class Pool:
         now, size = self._clock(), self.context.block_size
         cached = min(self._learned.expected_hit(lock, size), tokens)
         first = FirstBlock(lock.known, hash_at(lock.hashes, lock.known))
-        seconds = target.add_prefill(cached, tokens, lock.loaded * size, first, now)
+        seconds = target.add_prefill(cached, tokens, first, now)
         target.pace.add(seconds, target.step_time, self._settings.tpot, self._learned.output, now)
         self._learned.reuse.asked(lock.hashes, now)
         self.queue.wake_sharers(first.name)
@@ -282,8 +282,10 @@ class Pool:
             best=_reusable(best, tokens, target),
             reason=reason,
             through=target.backlog.sent,
-            # Where the cache is full, the engine keeps it waiting for a time that no model gives.
-            mark=before if job.reads_cache and target.free_blocks >= 0 else None,
+            # It may wait for room or for a lower tier, for a time that no model gives.
+            mark=before
+            if job.reads_cache and target.free_blocks >= 0 and not lock.loaded
+            else None,
             alone=not target.context,
         )
         target.charge(1, reservation.prefill, tokens)

@@ -13,9 +13,6 @@ from router.scheduling.pace import Pace
 from router.scheduling.short_first import ShortFirstBacklog
 from router.scheduling.slots import SlotLimit
 
-LOAD_SHARE = 0.2
-"""Loading a token from a lower tier costs about this share of computing one with no context."""
-
 
 class Load(msgspec.Struct, array_like=True):
     """The requests in flight on one worker."""
@@ -143,15 +140,9 @@ class Target:
             new = self.backlog = kind()
             new.sent, new.silent_streams = old.sent, old.silent_streams
 
-    def add_prefill(
-        self, cached: int, tokens: int, loaded: int, first: FirstBlock, now: float
-    ) -> float:
-        """Any gateway has sent a prompt. Returns the seconds that its prefill should take.
-
-        `loaded` of its cached tokens are below the device.
-        """
+    def add_prefill(self, cached: int, tokens: int, first: FirstBlock, now: float) -> float:
+        """Any gateway has sent a prompt. Returns the seconds that its prefill should take."""
         new, attention, *_ = Effort.of_prefill(cached, tokens)
-        new += LOAD_SHARE * loaded
         self.backlog.add(Progress(new, attention), first, self.cost, now)
         return self.cost.token * new + self.cost.attention * attention
 

@@ -114,6 +114,10 @@ class PrefixPolicy(Policy):
             ready = ready and not (late and admission.gives_way(job, quote))
         if ready:
             return Option(quote.price, quote, True)
+        if (
+            promoted
+        ):  # It is first in line. Leaving its prefix would only lengthen the others' wait.
+            return Option(quote.price + MOMENT, quote, False)
         ahead = queue.work(target, late) + queue.work(None, late) / len(self.context.targets)
         held = ahead * (1 + len(queue.elsewhere)) + MOMENT
         if late and self._pressure.overloaded:

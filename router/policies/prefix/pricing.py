@@ -9,8 +9,10 @@ from router.index.entries import Shelf
 from router.scheduling import tuning
 from router.scheduling.job import Job
 from router.scheduling.policy import Context, Hits
-from router.scheduling.target import LOAD_SHARE, Target
+from router.scheduling.target import Target
 
+LOAD_SHARE = 0.2
+"""Loading a token from a lower tier takes about this share of computing one with no context."""
 VICTIMS = 4
 """The LRU entries that are looked at. Any further ones are taken to be like the last."""
 
@@ -38,7 +40,7 @@ class Pricing:
 
     def __init__(self, context: Context) -> None:
         self._tree, self._size, self._settings = context.tree, context.block_size, context.settings
-        self._learned, self._pressure = context.learned, context.pressure
+        self._context, self._learned, self._pressure = context, context.learned, context.pressure
 
     def quotes(
         self, job: Job, hits: Hits, best: int, targets: Iterable[Target], now: float
@@ -51,11 +53,10 @@ class Pricing:
         least_gpu_time, quotes = typical.prefill(best, tokens), []
         for target in targets:
             shelf, hit, cost = target.shelf, hits[target], target.cost
-            below = self._tree.below_device(shelf, job.prompt.hashes) if shelf.tiered and hit else 0
-            loading = LOAD_SHARE * size * below
-            prefill = cost.prefill(hit, tokens) + loading * cost.token
+            below = self._context.below_device(job, target) if hit else 0
+            prefill = cost.prefill(hit, tokens)
             # As on a typical worker: a slow one takes longer, but its time is worth that much less.
-            gpu_time = typical.prefill(hit, tokens) + loading * typical.token
+            gpu_time = typical.prefill(hit, tokens)
             work = prefill + steps * cost.read * tokens
             decoding = steps * cost.step_time(target.context + tokens)
             blocks = tokens // size - in_use.get(shelf, 0) if job.generates else 0
@@ -65,6 +66,7 @@ class Pricing:
             rank = target.backlog.rank(tokens - hit, job.prompt.hashes, now)
             ahead, passed = target.backlog.ahead(rank, now)
             price = ahead + _wait(target, blocks, work, stay) + prefill * (1 + passed) + damage
+            price += LOAD_SHARE * below * cost.token  # It waits for this, but no GPU does.
             price += gpu_price * (gpu_time + damage) + self._tpot_penalty(target, tokens, work, now)
             price += stall_price * (decoding + target.load.requests * work)
             price += tuning.CROWDING * gpu_time * shelf.size / (shelf.capacity or 1)
