@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from benchmark.results import Slo
 from router.scheduling.settings import QueueSettings
+from router.scheduling.target import Role
 from worker.runners.emulated.timing import Profile
 
-INCIDENTS = ("join", "leave", "slow", "recover", "fail")
+INCIDENTS = ("join", "leave", "slow", "recover", "fail", "replace")
 SLOWDOWN = 3.0
 UNBOUNDED = 64
 """An unbounded cache, in multiples of the real one."""
@@ -19,7 +20,8 @@ class Incident(NamedTuple):
     """A change to the fleet in mid-run.
 
     A new worker may `join`. The last in service may `leave`, which drains it, or `fail`, which
-    breaks its connections. The first may `slow` down by `SLOWDOWN`, and `recover`.
+    breaks its connections. The first may `slow` down by `SLOWDOWN`, and `recover`. To
+    `replace` the oldest, a new one joins and then that one leaves.
     """
 
     kind: str
@@ -39,6 +41,10 @@ class Setup:
     """The standard deviation of the logarithm of a step's time."""
     order: Literal["arrival", "prefix"] = "arrival"
     """In which a worker starts its waiting requests."""
+    link_bandwidth: float = 0.0
+    """In GB/s, into and out of each worker. With 0, the profiles' own links count."""
+    prefill_workers: int = 0
+    """The first this many have the prefill role, and then the others have the decode role."""
     incidents: tuple[Incident, ...] = ()
     unbounded: bool = False
     """Caches so large that nothing is evicted."""
@@ -63,4 +69,10 @@ class Setup:
         profiles = self.profile, *self.other_profiles
         profile = profiles[number % len(profiles)].faster(self.speeds[number % len(self.speeds)])
         times = UNBOUNDED if self.unbounded else 1
+        profile = profile.with_link(self.link_bandwidth) if self.link_bandwidth else profile
         return replace(profile, cache_tokens=profile.cache_tokens * times)
+
+    def role_of(self, number: int) -> Role:
+        if not self.prefill_workers:
+            return "both"
+        return "prefill" if number < self.prefill_workers else "decode"

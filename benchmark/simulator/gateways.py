@@ -16,10 +16,11 @@ from router.scheduling.policy import Policy
 from router.scheduling.pool import Pool
 from router.scheduling.queue import OnDecided, QueueEntry
 from router.scheduling.scheduler import TICK, FleetScheduler
-from router.scheduling.target import Gauges
+from router.scheduling.target import Connector, Gauges, Role
 from router.tokenizer.blocks import HASH_BYTES
 
 MODEL = ""
+CONNECTOR = Connector("simulated", serves_cache=True)
 PROBE_INTERVAL = 1.0
 SCRAPE_INTERVAL = 0.05
 """For the exact view: as often as llm-d reads its engines' gauges."""
@@ -56,8 +57,9 @@ class Gateways:
             for number, scheduler in enumerate(self.schedulers)
             if isinstance(scheduler.tree, SharedTree)
         }
-        for worker in workers:
-            self.add(worker)
+        self.leaving: list[SimulatedWorker] = []
+        for number, worker in enumerate(workers):
+            self.add(worker, setup.role_of(number))
         self._probe()
         if self._replicas:
             self._publish()
@@ -69,12 +71,13 @@ class Gateways:
             self._clock.call_later(TICK, self._tick, pool)
         return entry
 
-    def add(self, worker: SimulatedWorker) -> None:
+    def add(self, worker: SimulatedWorker, role: Role) -> None:
         info, leader = worker.scheduler.info(), self.schedulers[0]
         for scheduler in self.schedulers:
             target = scheduler.add_target(worker.name)
             scheduler.describe(target, info.block_size, info.cache_tokens, info.lower_tokens)
             target.set_order(info.short_prefills_first)
+            target.role, target.connector = role, CONNECTOR if worker.profile.link_token else None
         if self._setup.exact_view:
             shelf = leader.targets[worker.name].shelf
             mirror = Mirror(leader.tree, shelf, leader.block_size, _same_hashes, self._clock.time)
@@ -83,13 +86,20 @@ class Gateways:
         self.in_service.append(worker)
         self._regroup()
 
-    def take_out(self, worker: SimulatedWorker) -> None:
+    def drain(self, worker: SimulatedWorker) -> None:
         self.in_service.remove(worker)
+        self.leaving.append(worker)
+        self._regroup()
+
+    def remove(self, worker: SimulatedWorker) -> None:
+        (self.leaving if worker in self.leaving else self.in_service).remove(worker)
         self._regroup()
 
     def _regroup(self) -> None:
         for scheduler, pool in zip(self.schedulers, self.pools, strict=True):
-            pool.set_members({MODEL: [scheduler.targets[each.name] for each in self.in_service]})
+            members = [scheduler.targets[each.name] for each in self.in_service]
+            leaving = [scheduler.targets[each.name] for each in self.leaving]
+            pool.set_members({MODEL: members}, leaving)
 
     def _tick(self, pool: Pool) -> None:
         pool.tick()

@@ -14,14 +14,17 @@ from benchmark.results import Record, Summary, summarize
 from benchmark.simulator.clock import VirtualClock
 from benchmark.simulator.conditions import SLOWDOWN, Setup
 from benchmark.simulator.gateways import Gateways
+from benchmark.simulator.handover import Handovers
+from benchmark.simulator.links import SimulatedPull
 from benchmark.simulator.prompts import unfold
 from benchmark.simulator.worker import SimulatedWorker, Task
 from benchmark.workloads.model import Load, Workload
 from router.protocol.errors import ApiError
 from router.scheduling.job import Counts, Job
-from router.scheduling.plan import Plan, Reservation
+from router.scheduling.plan import Plan, PlanStep, Reservation
 from router.scheduling.policy import Policy
 from router.scheduling.queue import QueueEntry
+from router.tokenizer.blocks import cut_blocks
 from router.tokenizer.prompt import Prompt
 
 NETWORK_DELAY = 0.001
@@ -44,6 +47,7 @@ class Simulation:
         for _ in range(setup.workers):
             self._new_worker()
         self.gateways = Gateways(policy, list(self.workers.values()), setup, self.clock, seed)
+        self._handovers = Handovers(self.gateways, self.workers, self.clock)
         duration, most = setup.duration + OVERRUN, setup.requests or math.inf
         self.driver = Driver(workload, load, seed, self.clock, self._send, duration, most)
         self._answers = count(1)
@@ -75,14 +79,21 @@ class Simulation:
 
     def _incident(self, kind: str) -> None:
         in_service = self.gateways.in_service
-        if kind == "join":
-            self.gateways.add(self._new_worker())
+        if kind in ("join", "replace"):
+            role = self.setup.role_of(len(self.workers))
+            if kind == "replace" and in_service:
+                role = self.gateways.schedulers[0].targets[in_service[0].name].role
+            self.gateways.add(worker := self._new_worker(), role)
+            self._handovers.warm(worker)
+            if kind == "replace" and len(in_service) > 1:
+                self._handovers.drain(in_service[0])
         elif kind in ("slow", "recover"):
             self.workers["w0"].slowdown = SLOWDOWN if kind == "slow" else 1.0
+        elif in_service and kind == "leave":
+            self._handovers.drain(in_service[-1])
         elif in_service:
-            self.gateways.take_out(worker := in_service[-1])
-            if kind == "fail":
-                worker.fail()
+            self.gateways.remove(worker := in_service[-1])
+            worker.fail()
 
     def _send(self, conversation: Conversation) -> None:
         context, direct = conversation.history or (None, self._direct_worker())
@@ -110,6 +121,10 @@ class Call:
         self._job = Job(prompt, self._clock.now, streamed=simulation.setup.streamed)
         self._entry: QueueEntry | None = None
         self._reservation: Reservation | None = None
+        self._steps: list[PlanStep] = []
+        """Those after the one in progress."""
+        self._pulled: tuple[int | None, float | None] = None, None
+        self._prefill_hit: int | None = None
         self._running: tuple[SimulatedWorker, Task] | None = None
         self._over = False
 
@@ -125,11 +140,29 @@ class Call:
         if isinstance(verdict, ApiError):
             self._clock.call_later(NETWORK_DELAY, self._end, "refused")
             return
-        self._reservation = verdict[-1].reservation
-        worker = self._simulation.workers[self._reservation.target.name]
-        self._clock.call_later(NETWORK_DELAY, self._reach, worker)
+        self._steps, self._prefill_hit = list(verdict), None
+        self._next_step()
+
+    def _next_step(self) -> None:
+        self._reservation, self._pulled = self._steps.pop(0).reservation, (None, None)
+        workers, pull = self._simulation.workers, self._reservation.pull
+        worker = workers[self._reservation.target.name]
+        if pull is None:
+            self._clock.call_later(NETWORK_DELAY, self._reach, worker)
+            return
+
+        def on_end(tokens: int, seconds: float) -> None:
+            self._pulled = tokens, seconds
+            self._reach(worker)
+
+        blocks = (self._job.prompt.tokens - 1) // worker.scheduler.block_size
+        hashes = cut_blocks(self._conversation.history[0].hashes, 0, blocks)
+        SimulatedPull(self._clock, workers[pull.source.name], worker, hashes, on_end, pull.moves)
 
     def _leave_pool(self, counts: Counts | None) -> None:
+        steps, self._steps = self._steps, []
+        for step in steps:
+            self._pool.release(step.reservation, None)
         if self._reservation:
             self._pool.release(self._reservation, counts)
         elif self._entry:
@@ -143,16 +176,29 @@ class Call:
         if not worker.alive:
             self._broken()
             return
+        output = min(max(self._conversation.turn.output_tokens, 1), worker.longest - tokens)
         task = Task(
             tokens,
-            min(max(self._conversation.turn.output_tokens, 1), worker.longest - tokens),
+            1 if self._steps else output,
             self._conversation.history[0].hashes,
-            on_first_token=self._first_token,
-            on_end=self._end,
+            on_first_token=None if self._steps else self._first_token,
+            on_end=self._prefilled if self._steps else self._end,
             on_broken=self._broken,
         )
         self._running, self._record.worker = (worker, task), worker.name
         worker.submit(task)
+
+    def _prefilled(self) -> None:
+        if self._over or not (self._running and self._reservation):
+            return
+        counts, self._running = self._counts(self._running[1]), None
+        self._prefill_hit = counts.cached
+        self._pool.release(self._reservation, counts)
+        self._next_step()
+
+    def _counts(self, task: Task) -> Counts:
+        counts = Counts(task.prompt_tokens, task.cached_tokens, task.generated)
+        return counts._replace(pulled=self._pulled[0], pull_time=self._pulled[1])
 
     def _first_token(self) -> None:
         if not self._over:
@@ -190,9 +236,9 @@ class Call:
         record, counts = self._record, None
         record.ended, record.failure = self._clock.now, failure
         if self._running and not failure:
-            task = self._running[1]
-            record.cached_tokens, record.output_tokens = task.cached_tokens, task.generated
-            counts = Counts(task.prompt_tokens, task.cached_tokens, task.generated)
+            counts = self._counts(self._running[1])
+            hits = (hit for hit in (counts.cached, self._prefill_hit) if hit is not None)
+            record.cached_tokens, record.output_tokens = min(hits), counts.output
         self._running = None
         self._leave_pool(counts)
         self._simulation.driver.answered(self._conversation)

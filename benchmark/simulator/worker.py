@@ -43,6 +43,8 @@ class SimulatedWorker:
         self.name, self.profile, self._clock = name, profile, clock
         self.scheduler = build_scheduler(options, profile.cache_tokens, profile.host_tokens)
         self.longest = min(profile.context_tokens, profile.cache_tokens)
+        self.sending_until = self.receiving_until = 0.0
+        self.on_failure: dict[object, Callable[[], None]] = {}
         self._step: Schedule | None = None
         self._began = 0.0
         self._repeats = 0
@@ -61,6 +63,13 @@ class SimulatedWorker:
         elif self.scheduler.by_prefix or len(self.scheduler.waiting) == 1:
             self._interrupt()  # Otherwise it is behind others, and could not start any sooner.
 
+    def wake(self) -> None:
+        """There is more for its scheduler to plan."""
+        if self._step:
+            self._interrupt()
+        elif self.alive:
+            self._begin()
+
     def cancel(self, task: Task) -> None:
         self.scheduler.cancel(task)
         self._interrupt()
@@ -72,6 +81,8 @@ class SimulatedWorker:
             assert isinstance(task, Task)
             scheduler.finish(task)
             task.on_broken()
+        for notify in list(self.on_failure.values()):
+            notify()
 
     def _begin(self) -> None:
         self._step = self.scheduler.plan()

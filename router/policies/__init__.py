@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from router.policies.consistent_hash import ConsistentHash
-from router.policies.dynamo import Dynamo, DynamoQueue, DynamoTuned
+from router.policies.dynamo import Dynamo, DynamoPull, DynamoQueue, DynamoTuned
 from router.policies.least_load import LeastLoad
 from router.policies.llm_d import LlmdScores, LlmdSticky
 from router.policies.lmetric import LMetric
@@ -13,9 +13,10 @@ from router.policies.power_of_two import PowerOfTwo
 from router.policies.prefix import PrefixPolicy
 from router.policies.round_robin import RoundRobin
 from router.policies.sglang import Sglang, SglangAsShipped
+from router.policies.shared_cache import SharedCache
 from router.scheduling.policy import Hits, Policy
 
-__all__ = ["BASELINES", "POLICIES", "Hits", "Policy", "find_policy"]
+__all__ = ["BASELINES", "POLICIES", "PULLING_BASELINES", "Hits", "Policy", "find_policy"]
 
 ENTRY_POINT_GROUP = "prefixgate.policies"
 
@@ -33,7 +34,12 @@ BASELINES: dict[str, type[Policy]] = {
     "dynamo-queue": DynamoQueue,
     "lmetric": LMetric,
 }
-POLICIES: dict[str, type[Policy]] = {"prefix": PrefixPolicy, **BASELINES}
+PULLING_BASELINES: dict[str, type[Policy]] = {
+    "shared-cache": SharedCache,
+    "dynamo-pull": DynamoPull,
+}
+"""They differ from others only where workers have links."""
+POLICIES: dict[str, type[Policy]] = {"prefix": PrefixPolicy, **BASELINES, **PULLING_BASELINES}
 
 
 def find_policy(name: str) -> type[Policy]:

@@ -38,6 +38,12 @@ class DynamoTuned(Dynamo):
     request_weight = 64
 
 
+class DynamoPull(DynamoTuned):
+    """After routing, it pulls from any worker that has a longer prefix."""
+
+    pulls_from = 1
+
+
 class DynamoQueue(Dynamo):
     """Holds requests while every worker is busy, and starts the shortest prefill first."""
 

@@ -41,6 +41,12 @@ class Job(msgspec.Struct, frozen=True, eq=False):
     """Workers that have failed it. They are tried again only if no other is left."""
     prefill_first: bool = False
     """Whether to compute its prompt in a step of its own, for others that wait to share it."""
+    answers: bool = True
+    """False for the part of a request that a prefill worker does."""
+    may_pull: bool = True
+    """Whether its worker may fetch its prefix from another."""
+    may_split: bool = True
+    """Whether one worker may compute its prompt, and another its answer."""
 
 
 class Counts(NamedTuple):
@@ -53,3 +59,6 @@ class Counts(NamedTuple):
     prefill_time: float | None = None
     estimated: bool = False
     """The worker reported nothing, so these are the gateway's own."""
+    pulled: int | None = None
+    pull_time: float | None = None
+    """The tokens that it fetched from another worker, and how long that took."""

@@ -7,6 +7,7 @@ from router.index.entries import PrefixLock
 from router.scheduling import tuning
 from router.scheduling.cost import CostModel, Effort, SpeedSample
 from router.scheduling.job import Counts, Job
+from router.scheduling.links import Links
 from router.scheduling.plan import Reservation
 from router.scheduling.reuse import Reuse
 from router.scheduling.target import Mark, Target
@@ -31,6 +32,7 @@ class Learned:
     def __init__(self) -> None:
         self.typical = CostModel()
         self.reuse = Reuse()
+        self.links = Links()
         self.output = 200.0
         """The usual length of an answer."""
         self.sessions = 0.0
@@ -108,7 +110,7 @@ class Learned:
     def answered(self, reservation: Reservation, counts: Counts, now: float) -> None:
         """A sample of decoding, with the prefill that ran between its steps."""
         job, target, start = reservation.job, reservation.target, reservation.mark
-        if job.generates:
+        if job.generates and job.answers:
             self._answers += 1
             self.output += (counts.output - self.output) / min(self._answers, OUTPUT_MEMORY)
         if start is None:

@@ -9,6 +9,19 @@ from router.scheduling.job import Job
 from router.scheduling.target import Mark, Target
 
 
+class Pull(NamedTuple):
+    """KV cache that a request's worker fetches from another before it computes."""
+
+    source: Target
+    tokens: int
+    prefilled: bool
+    """Whether the source computes the prompt for this very request, in the step before."""
+    moves: bool
+    """Whether the source should evict its copy first, as a conversation has left it."""
+    timed: bool
+    """Whether it has the link to itself, so that its time shows the link's speed."""
+
+
 @dataclass(eq=False, slots=True)
 class Reservation:
     """A request's load and prefix lock on one worker, until `Pool.release`.
@@ -21,7 +34,7 @@ class Reservation:
     lock: PrefixLock
     started: float
     predicted: int
-    """The tokens that the chosen worker should have cached."""
+    """The tokens that the chosen worker should have cached, with those it pulls."""
     best: int
     """The most that any worker had."""
     reason: str
@@ -31,6 +44,7 @@ class Reservation:
     """Where its next sample starts. None if that would tell nothing of the worker's speed."""
     alone: bool
     """Whether its worker was idle when it started."""
+    pull: Pull | None = None
     first_token: float | None = None
 
     @property

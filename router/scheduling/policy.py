@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from random import Random
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from router.scheduling.target import Target
 
 Hits = dict[Target, int]
 """Every worker that could take a request, with the prompt tokens that it has cached."""
+LOCAL_PREFILL_TOKENS, LOCAL_PREFILL_SHARE = 2048, 0.7
+BUSY_PREFILL_TOKENS = 16_384
 
 
 @dataclass
@@ -31,7 +34,11 @@ class Context:
     targets: list[Target] = field(default_factory=list)
     """The workers in service."""
     members: dict[str, list[Target]] = field(default_factory=dict)
-    """The same, under each model name that they list."""
+    """Those that answer requests, under each model name that they list."""
+    prefillers: dict[str, list[Target]] = field(default_factory=dict)
+    """Likewise those that only prefill for them."""
+    sources: list[Target] = field(default_factory=list)
+    """The workers that can pass on KV cache, with those that are being drained."""
 
     def __post_init__(self) -> None:
         self.pressure = Pressure(self.targets, self.block_size)
@@ -51,14 +58,40 @@ class Context:
         return [target for target in targets if target.backoff_until <= now] or targets
 
     def hits(self, job: Job) -> Hits:
+        return self.hits_on(job, self.candidates(job))
+
+    def hits_on(self, job: Job, targets: Iterable[Target]) -> Hits:
         blocks, size = self.tree.match(job.prompt.hashes), self.block_size
-        return {target: blocks.get(target.shelf, 0) * size for target in self.candidates(job)}
+        return {target: blocks.get(target.shelf, 0) * size for target in targets}
 
     def below_device(self, job: Job, target: Target) -> int:
         """The tokens of a worker's hit that it would load from host memory or disk."""
         if not target.shelf.tiered:
             return 0
         return self.tree.below_device(target.shelf, job.prompt.hashes) * self.block_size
+
+    def prefillers_for(self, job: Job, target: Target) -> list[Target]:
+        """The workers with the prefill role that could compute a prompt for `target`."""
+        found = [each for each in self.prefillers.get(job.model, ()) if each.can_send_to(target)]
+        now, excluded = self.clock(), job.unfit | job.avoid
+        sound = [each for each in found if each not in excluded and each.backoff_until <= now]
+        if target.connector and target.connector.needs_both_roles:
+            return sound or found
+        return sound if job.may_split else []
+
+    def holder(self, job: Job) -> tuple[Target | None, int]:
+        """The source that has computed most of a prompt, and how many tokens that is."""
+        if not (self.sources and job.may_pull):
+            return None, 0
+        hashes, now = job.prompt.hashes, self.clock()
+        blocks = self.tree.match(hashes)
+        offers = {
+            source: source.computed_blocks(hashes, blocks[source.shelf], now)
+            for source in self.sources
+            if source.shelf in blocks and source.backoff_until <= now and source not in job.avoid
+        }
+        best = max(offers, key=lambda each: (offers[each], -each.sending_until), default=None)
+        return best, offers[best] * self.block_size if best else 0
 
 
 class Start(NamedTuple):
@@ -67,6 +100,10 @@ class Start(NamedTuple):
     target: Target
     hits: Hits
     reason: str = "policy"
+    source: tuple[Target, int] | None = None
+    """A worker to pull the prefix from, and the tokens that it has."""
+    prefill: "Start | None" = None
+    """Where the prompt is computed, if not on `target`."""
 
 
 class Policy:
@@ -80,6 +117,8 @@ class Policy:
     """Whether a new request may start ahead of waiting ones of its own tenant and priority."""
     decides_early = False
     """Whether a prompt may come with an estimated length, and hashes only just past its match."""
+    pulls_from = inf
+    """The lead, in tokens, at which the chosen worker pulls a prefix from one that has more."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -102,7 +141,7 @@ class Policy:
             return wait
         rank, hits = wait.rank if wait else self.rank(job), self.context.hits(job)
         if offered and (target := self.choose(job, hits)):
-            return Start(target, hits)
+            return self._with_transfer(job, Start(target, hits))
         cached, learned = max(hits.values()), self.context.learned
         return wait or Wait(rank, learned.work(job, cached, learned.typical), cached)
 
@@ -122,3 +161,22 @@ class Policy:
         costs = {target: cost(target) for target in targets}
         least = min(costs.values())
         return self.context.random.choice([target for target in costs if costs[target] == least])
+
+    def _with_transfer(self, job: Job, start: Start) -> Start:
+        """Dynamo's rule for remote prefill, and otherwise a pull by `pulls_from`."""
+        target, tokens, context = start.target, job.prompt.tokens, self.context
+        if prefillers := context.prefillers_for(job, target):
+            hits, new = context.hits_on(job, prefillers), tokens - start.hits[target]
+            chosen = self.cheapest(hits, lambda each: each.load.prefill - hits[each])
+            is_short = new < min(LOCAL_PREFILL_TOKENS, LOCAL_PREFILL_SHARE * tokens)
+            stays = is_short or chosen.load.prefill > BUSY_PREFILL_TOKENS
+            if not stays or (target.connector and target.connector.needs_both_roles):
+                return start._replace(prefill=Start(chosen, hits))
+        source, held = context.holder(job) if self.pulls_from < inf else (None, 0)
+        if (
+            source
+            and source.serves_cache_to(target)
+            and held - start.hits[target] >= self.pulls_from
+        ):
+            return start._replace(source=(source, held))
+        return start

@@ -14,8 +14,10 @@ from router.scheduling.cost import Effort
 from router.scheduling.job import BACKGROUND, Counts, Job
 from router.scheduling.plan import PlanStep, Reservation
 from router.scheduling.policy import Context, Policy, Start
+from router.scheduling.pulls import begin_pull, end_pull
 from router.scheduling.queue import OnDecided, QueueEntry
 from router.scheduling.retries import Retries
+from router.scheduling.roles import by_role
 from router.scheduling.target import Target
 from router.tokenizer.blocks import count_blocks, cut_blocks, hash_at
 from router.tokenizer.prompt import Prompt
@@ -46,13 +48,19 @@ class Pool:
         self._retries = Retries()
         self._review_at = 0.0
 
-    def set_members(self, members: dict[str, list[Target]]) -> None:
-        """Replace the workers in service. Requests that waited for one that is gone move on."""
-        if members == self.context.members:
-            return
-        self.context.members.clear()
-        self.context.members.update(members)
+    def set_members(self, members: dict[str, list[Target]], leaving: Sequence[Target] = ()) -> None:
+        """Replace the workers in service. Requests that waited for one that is gone move on.
+
+        Those that are `leaving` take no requests, but can still pass on their KV cache.
+        """
+        context = self.context
         self.targets[:] = dict.fromkeys(t for targets in members.values() for t in targets)
+        context.sources = [target for target in (*self.targets, *leaving) if target.connector]
+        self._learned.links.keep_only(set(context.sources))
+        answering, context.prefillers = by_role(members)
+        if answering == context.members:
+            return
+        context.members = answering
         for target in self.targets:
             self._learned.adopt(target)
         for entry in list(self.queue.entries):
@@ -154,6 +162,7 @@ class Pool:
             target.backlog.passed(reservation.through, target.cost, now)
             if counts is None:
                 target.pace.dropped(target.backlog.seconds(now), now)
+        end_pull(self.context, reservation, counts)
         if counts and job.computes:
             self._learned.answered(reservation, counts, now)
         target.mark(now)
@@ -162,10 +171,15 @@ class Pool:
         self.prefix_unlocked(target, reservation.lock)
         self._start_waiting([target])
 
-    def prefix_locked(self, target: Target, lock: PrefixLock, tokens: int) -> None:
-        """Called when any gateway starts a prompt of `tokens` on one of the pool's workers."""
+    def prefix_locked(
+        self, target: Target, lock: PrefixLock, tokens: int, brought: int = 0
+    ) -> None:
+        """Called when any gateway starts a prompt of `tokens` on one of the pool's workers.
+
+        If it pulls, `brought` is what it will have cached by then.
+        """
         now, size = self._clock(), self.context.block_size
-        cached = min(self._learned.expected_hit(lock, size), tokens)
+        cached = min(max(self._learned.expected_hit(lock, size), brought), tokens)
         first = FirstBlock(lock.known, hash_at(lock.hashes, lock.known))
         seconds = target.add_prefill(cached, tokens, first, now)
         target.pace.add(seconds, target.step_time, self._settings.tpot, self._learned.output, now)
@@ -182,7 +196,9 @@ class Pool:
     def open_requests(self) -> Counter[str]:
         """By model name: the requests that wait or run."""
         waiting = Counter(entry.job.model for entry in self.queue.entries)
-        return waiting + Counter(reservation.job.model for reservation in self.running)
+        return waiting + Counter(
+            reservation.job.model for reservation in self.running if reservation.job.answers
+        )
 
     def waiting_work(self) -> dict[str, float]:
         """By model name: the GPU time that is queued here, or is prefill still to be done."""
@@ -262,37 +278,47 @@ class Pool:
         reservation.job, reservation.lock = job, lock
 
     def _start(self, entry: QueueEntry, start: Start) -> None:
-        job, (target, hits, reason), now = entry.job, start, self._clock()
-        tokens = job.prompt.tokens
-        work = self._learned.work(job, hits[target], target.cost)
+        job, plan = entry.job, list[PlanStep]()
+        if start.prefill:
+            first = replace(job, max_tokens=1, streamed=False, answers=False)
+            plan.append(PlanStep(self._reserve(first, start.prefill), prefill_only=True))
+        answer = self._reserve(job, start)
+        if job.prefill_first and not plan:
+            plan.append(PlanStep(answer, prefill_only=True))
+        entry.on_decided((*plan, PlanStep(answer)))
+
+    def _reserve(self, job: Job, start: Start) -> Reservation:
+        target, hits, now, tokens = start.target, start.hits, self._clock(), job.prompt.tokens
+        pull = begin_pull(self.context, job, start)
+        cached = hits[target] + (pull.tokens if pull else 0)
+        work = self._learned.work(job, cached, target.cost)
         self.queue.charge(job.tenant, work)
         self.work_started[job.tenant] = self.work_started.get(job.tenant, 0.0) + work
 
-        if (best := max(hits.values())) > hits[target] and job.priority != BACKGROUND:
-            self.context.pressure.recomputed(Effort.of_prefill(hits[target], best))
+        if (best := max(hits.values())) > cached and job.priority != BACKGROUND:
+            self.context.pressure.recomputed(Effort.of_prefill(cached, best))
         before = target.mark(now)
         lock = self.context.tree.lock(target.shelf, self._stored_part(job, target), now)
-        self.prefix_locked(target, lock, tokens)
+        self.prefix_locked(target, lock, tokens, cached if pull else 0)
+        # It may wait for room or for pages from elsewhere, for a time that no model gives.
+        starts_at_once = target.free_blocks >= 0 and not (lock.loaded or pull)
         reservation = Reservation(
             job,
             target,
             lock,
             started=now,
-            predicted=_reusable(hits[target], tokens, target),
-            best=_reusable(best, tokens, target),
-            reason=reason,
+            predicted=_reusable(cached, tokens, target),
+            best=_reusable(max(best, cached), tokens, target),
+            reason=start.reason,
             through=target.backlog.sent,
-            # It may wait for room or for a lower tier, for a time that no model gives.
-            mark=before
-            if job.reads_cache and target.free_blocks >= 0 and not lock.loaded
-            else None,
+            mark=before if job.reads_cache and starts_at_once else None,
             alone=not target.context,
+            pull=pull,
         )
         target.charge(1, reservation.prefill, tokens)
         target.backlog.silent_streams += job.streamed
         self.running[reservation] = None
-        answer = PlanStep(reservation)
-        entry.on_decided((PlanStep(reservation, True), answer) if job.prefill_first else (answer,))
+        return reservation
 
     def _stored_part(self, job: Job, target: Target) -> bytes:
         """An engine stores whole blocks of its own size. No event would ever remove the rest."""
@@ -308,8 +334,8 @@ class Pool:
         elif reservation.target.shelf.exact:  # Its events report the output's blocks themselves.
             tree.unlock(reservation.lock, 0, now)
         else:
-            correct_tree(tree, reservation, counts, size, now)
-            if counts.cached is not None:
+            if counts.cached is not None and not reservation.pull:
+                correct_tree(tree, reservation, counts, size, now)
                 self._learned.counted(reservation.lock, counts.cached, size)
             output = (reservation.job.prompt.tokens % size + counts.output) // size
             tree.unlock(reservation.lock, output, now)

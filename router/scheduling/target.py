@@ -1,7 +1,8 @@
 """A worker, as scheduling sees it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import islice
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -12,6 +13,21 @@ from router.scheduling.cost import CostEstimator, CostModel, Effort
 from router.scheduling.pace import Pace
 from router.scheduling.short_first import ShortFirstBacklog
 from router.scheduling.slots import SlotLimit
+from router.tokenizer.blocks import hash_at
+
+NEWEST_LOCKS = 8
+Role = Literal["both", "prefill", "decode"]
+
+
+class Connector(NamedTuple):
+    """How a worker's engine passes KV cache to others."""
+
+    format: str
+    """Only workers with the same one can."""
+    serves_cache: bool = False
+    """Whether a peer can pull what it has cached. If not, only what it has just prefilled."""
+    needs_both_roles: bool = False
+    """Whether every request must go to a prefill worker and a decode worker."""
 
 
 class Load(msgspec.Struct, array_like=True):
@@ -82,6 +98,11 @@ class Target:
     rank: int | None = None
     block_size: int | None = None
     """The engine's own, where it is known."""
+    role: Role = "both"
+    connector: Connector | None = None
+    sending_until: float = 0.0
+    receiving_until: float = 0.0
+    """When this gateway's transfers from it, and to it, should be over."""
     misses: list[Miss] = field(default_factory=list)
     """The last few that the tree did not foresee, with no hit since that speaks against them."""
     backoff_until: float = 0.0
@@ -121,6 +142,28 @@ class Target:
     def free_blocks(self) -> float:
         """The part of the device's cache that no running request has locked."""
         return self.shelf.device - self.shelf.claimed - self.foreign_blocks
+
+    def can_send_to(self, other: "Target") -> bool:
+        return (
+            other is not self and self.connector is not None and self.connector == other.connector
+        )
+
+    def serves_cache_to(self, other: "Target") -> bool:
+        return (
+            self.connector is not None and self.connector.serves_cache and self.can_send_to(other)
+        )
+
+    def computed_blocks(self, hashes: bytes, held: int, now: float) -> int:
+        """Of the blocks that the tree says it holds, those that it is not still working on."""
+        if max(self.backlog.free_at, self.receiving_until) <= now:
+            return held
+        newest = islice(reversed(self.shelf.locks), NEWEST_LOCKS)
+        coming = (
+            lock.known
+            for lock in newest
+            if hash_at(lock.hashes, lock.known) == hash_at(hashes, lock.known)
+        )
+        return min([held, *coming])
 
     def mark(self, now: float) -> Mark:
         """Call this before its load changes."""

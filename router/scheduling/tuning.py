@@ -11,6 +11,12 @@ CROWDING = 0.25
 """What it is charged besides on a worker whose cache is full, so that empty caches fill first."""
 SPILL_SECONDS = 0.1
 """For giving up a hit, however short, so that noise in learned speeds does not outbid it."""
+LINK_PRICE = 2.0
+"""What a second of a transfer is charged: the request waits, and so may the next transfer."""
+LEAST_PULL = 256
+"""In tokens."""
+DECODER_PREFILL_PRICE = 2.0
+"""What a second of prefill is charged besides, on a worker whose role is to decode."""
 LEAST_STALL_PRICE = 0.1
 """What a second added to a stream is worth, beside one added to a first token, at the least."""
 TPOT_PENALTY = 4.0

@@ -20,10 +20,12 @@ from router.protocol.info import CacheInfo
 from worker.engine.order import next_by_prefix, share_tokens
 from worker.engine.step import StepShape, copyable_tokens
 from worker.kv.cache import PrefixCache
+from worker.kv.copies import Copy
 from worker.kv.pins import Pins
 from worker.kv.sequence import Sequence
 from worker.kv.tables import PageTables
-from worker.kv.tiers import Copy, Tiers
+from worker.kv.tiers import Tiers
+from worker.kv.transfers import Planned, Transfers
 from worker.kv.window import WindowTables
 from worker.settings import WorkerOptions
 
@@ -44,6 +46,8 @@ class Schedule:
     chunks: list[Chunk]
     """Prompt work. Every sequence in `Scheduler.decoding` computes one token besides."""
     shape: StepShape
+    pieces: list[Planned]
+    """Of other workers' prefixes, or for them. They are among the shape's copies."""
 
 
 class Scheduler:
@@ -54,7 +58,7 @@ class Scheduler:
     ) -> None:
         self.tables = tables
         self.cache, self.tiers, self.block_size = tables.cache, tables.tiers, tables.block_size
-        self.pins = Pins(tables)
+        self.pins, self.transfers = Pins(tables), Transfers(tables.tiers)
         self.by_prefix = by_prefix
         self.step_tokens = step_tokens
         self.max_running = min(max_running, step_tokens)
@@ -75,10 +79,11 @@ class Scheduler:
         """While a step is counted as run but may yet fail: where each of its chunks starts."""
         self._ending: list[Sequence] = []
         """Those that reach their limit in that step. They keep their pages until it ends."""
+        self._pieces: list[Planned] = []
 
     @property
     def idle(self) -> bool:
-        return not (self.waiting or self.prefilling or self.decoding or self._ending)
+        return not (self.waiting or self.running or self._ending or self.transfers.queue)
 
     @property
     def running(self) -> int:
@@ -135,13 +140,13 @@ class Scheduler:
         shares = share_tokens(self._loaded(), budget, self.by_prefix)
         chunks = [Chunk(each, each.computed, each.computed + n) for each, n in shares.items()]
         prefills = [(chunk.start, chunk.end) for chunk in chunks]
-        copies = self._copies_beside(prefills)
+        copies, pieces = self._copies_beside(prefills)
         if not (chunks or self.decoding or copies):
             return None
         steady = not (chunks or copies) and self.preemptions == preemptions
         repeats = self._steady_steps() if steady else 1
         shape = StepShape(len(self.decoding), self.decode_context, prefills, copies, repeats)
-        return Schedule(chunks, shape)
+        return Schedule(chunks, shape, pieces)
 
     def spans(self, step: Schedule) -> list[tuple[Sequence, int, int]]:
         """Each sequence in `step` with the positions that it computes, decodes first."""
@@ -155,8 +160,9 @@ class Scheduler:
         for sequence in reversed([*self._ending, *self.decoding, *self.prefilling]):
             self._stop(sequence)
             self.waiting.appendleft(sequence)
-        self._unconfirmed = None
+        self._unconfirmed, self._pieces = None, []
         if any(step.shape.copies for step in steps):
+            self.transfers.abandon([piece for step in steps for piece in step.pieces])
             self.tiers.copies_failed()
 
     def advance(self, step: Schedule, repeats: int = 1) -> list[Sequence]:
@@ -170,7 +176,7 @@ class Scheduler:
             self._grow(self.steps + repeats - 1)
         self.steps += repeats
         self.decode_context += repeats * len(self.decoding)
-        self._unconfirmed = {}
+        self._unconfirmed, self._pieces = {}, step.pieces
         for chunk in step.chunks:
             sequence = chunk.sequence
             self.tiers.end_load(sequence)
@@ -197,6 +203,8 @@ class Scheduler:
         finished = self._ending[:]
         for sequence in finished:
             self._stop(sequence)
+        pieces, self._pieces = self._pieces, []
+        self.transfers.confirm(pieces)
         return finished
 
     def _loaded(self) -> list[Sequence]:
@@ -204,11 +212,13 @@ class Scheduler:
         loads = self.tiers.loads
         return [each for each in self.prefilling if not loads.get(each)]
 
-    def _copies_beside(self, prefills: list[tuple[int, int]]) -> list[Copy]:
-        if not self.tiers.lower:
-            return []
+    def _copies_beside(self, prefills: list[tuple[int, int]]) -> tuple[list[Copy], list[Planned]]:
+        if not (self.tiers.lower or self.transfers.queue):
+            return [], []
         tokens = copyable_tokens(self.step_tokens, self.decode_context, prefills)
-        return self.tiers.take_copies(self.tables.pages_for(tokens))
+        self.tiers.begin_copies(self.tables.pages_for(tokens))
+        pieces = self.transfers.plan()
+        return self.tiers.take_copies(), pieces
 
     def _admit(self, budget: int) -> bool:
         """Start a waiting request, if the prompts that go before it leave some of `budget`."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from worker.kv.tiers import Copy
+from worker.kv.copies import Copy
 
 
 class Work(msgspec.Struct):

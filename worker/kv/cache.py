@@ -88,6 +88,10 @@ class PrefixCache:
             pages += run.pages
         return pages
 
+    def newest_first(self) -> list[PageRun]:
+        """Where released prefixes end."""
+        return list(reversed(self._lru))
+
     def victims(self, count: int) -> Iterator[PageRun]:
         """The runs that `allocate(count)` would evict from, in order."""
         wanted, passed, lost_children = count - len(self.free), set(), dict[PageRun, int]()

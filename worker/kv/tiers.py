@@ -11,19 +11,11 @@ from typing import NamedTuple
 
 from router.protocol.events import Tier
 from worker.kv.cache import PageRun, PrefixCache
+from worker.kv.copies import Copy
 from worker.kv.sequence import Sequence
 
 DISK_COST = 4
 """A page to or from disk takes as much of a step's budget as this many to or from host memory."""
-
-
-class Copy(NamedTuple):
-    """Pages to move between tiers. A later copy may overwrite what an earlier one reads."""
-
-    source: Tier
-    source_pages: list[int]
-    target: Tier
-    target_pages: list[int]
 
 
 class Load(NamedTuple):
@@ -94,12 +86,24 @@ class Tiers:
         self._wanted = pages
         return False
 
-    def take_copies(self, budget: int) -> list[Copy]:
-        """A step's copies, of about `budget` pages. Call it once the step has all its pages."""
+    def begin_copies(self, budget: int) -> None:
+        """Begin a step's copies, of about `budget` pages. Call it once the step has its pages."""
         self._budget = budget
         for loads in self.loads.values():
             while loads and self._budget > 0:
                 self._load_piece(loads)
+
+    def can_copy(self, into: Tier | None, pages: int) -> bool:
+        """Whether the step has budget left for a copy, and has saved what that would evict."""
+        room = into is None or not self._saving or self._save(into, pages)
+        return room and self._budget > 0
+
+    def add_copy(self, copy: Copy) -> None:
+        self._copies.append(copy)
+        self._budget -= len(copy.source_pages) * _cost(copy.slowest_tier)
+
+    def take_copies(self) -> list[Copy]:
+        """End a step's copies. What is left of its budget saves the coldest pages."""
         due = self._wanted or self._device.allocated >= self._save_at
         if due and self._saving and self._save(Tier.DEVICE, max(self._wanted, self.headroom)):
             self._save_at = self._device.allocated + self.headroom // 32
@@ -121,8 +125,8 @@ class Tiers:
 
     def _load_piece(self, loads: deque[Load]) -> None:
         tier, anchor, source, target = loads[0]
-        count = self._spend(tier, len(source))
-        self._copies.append(Copy(tier, source[:count], Tier.DEVICE, target[:count]))
+        count = self._affordable(tier, len(source))
+        self.add_copy(Copy(tier, source[:count], Tier.DEVICE, target[:count]))
         self.loaded_pages += count
         del source[:count], target[:count]
         if not source:
@@ -141,17 +145,18 @@ class Tiers:
         anchor = cache.lock(hashes, run.end)
         start, end = anchor.end, min(run.end, anchor.end + cache.available)
         if end > start and self._save(below, min(end - start, self._budget)) and self._budget > 0:
-            stop = start + self._spend(below, end - start)
+            stop = start + self._affordable(below, end - start)
             new = cache.allocate(stop - start)
-            self._copies.append(Copy(tier, self.caches[tier].pages_to(run)[start:stop], below, new))
+            self.add_copy(Copy(tier, self.caches[tier].pages_to(run)[start:stop], below, new))
             anchor = cache.publish(anchor, hashes, cache.pages_to(anchor) + new, stop)
         run.saved = anchor.end >= end
         cache.release(anchor, [])
         return run.saved
 
-    def _spend(self, tier: Tier, pages: int) -> int:
+    def _affordable(self, tier: Tier, pages: int) -> int:
         """How many of `pages` the budget pays for: one at least."""
-        cost = DISK_COST if tier is Tier.DISK else 1
-        pages = min(pages, max(self._budget // cost, 1))
-        self._budget -= pages * cost
-        return pages
+        return min(pages, max(self._budget // _cost(tier), 1))
+
+
+def _cost(tier: Tier) -> int:
+    return DISK_COST if tier is Tier.DISK else 1

@@ -73,7 +73,7 @@ class PrefixPolicy(Policy):
         hits = self.context.hits(job)
         best = max(hits.values())
         quotes = self._pricing.quotes(job, hits, best, self._shortlist(hits, wait, offered), now)
-        late = self._deadline(job, min(quote.prefill for quote in quotes)) < now
+        late = self._deadline(job, min(quote.delay + quote.prefill for quote in quotes)) < now
         # A request that is late anyway loses little by waiting, and spares those that are not.
         if late and self._protects_cache(entry, now):
             if all(map(self._is_harmful, quotes)):
@@ -134,7 +134,8 @@ class PrefixPolicy(Policy):
     ) -> Option:
         """The cheapest, with the rent that its prefix has paid taken off the price of a copy."""
         copies = [option for option in options if option.quote.copy]
-        if entry.wait or not copies:  # One that has paid rent would count its own wait twice.
+        # One that has paid rent would count its own wait twice.
+        if entry.wait or not 0 < len(copies) < len(options):
             return min(options, key=itemgetter(0))
         best = max(matches := list(hits.values()))
         last = hash_at(entry.job.prompt.hashes, best // self.context.block_size - 1)
@@ -159,15 +160,20 @@ class PrefixPolicy(Policy):
         elif self._pressure.overloaded or entry.job.priority == BACKGROUND:
             self._overdue_credit -= quote.service
         # Otherwise there is time for everyone, and overdue requests simply go first.
-        if self._is_overdue(entry, now):
-            return Start(quote.target, hits, "overdue")
-        best = max(hits.values())
+        start = self._as_quoted(entry.job, quote, hits)
+        return start._replace(reason="overdue") if self._is_overdue(entry, now) else start
+
+    def _as_quoted(self, job: Job, quote: Quote, hits: Hits) -> Start:
+        best, remote = max(hits.values()), quote.remote
         reason = "spill" if hits[quote.target] < best else "match" if best else "cold"
-        return Start(quote.target, hits, reason)
+        if remote:
+            prefill = self._as_quoted(job, remote, self.context.hits_on(job, [remote.target]))
+            return Start(quote.target, hits, "split", prefill=prefill)
+        return Start(quote.target, hits, "pull" if quote.source else reason, quote.source)
 
     def _wait(self, job: Job, quote: Quote, best: int, particular: bool, now: float) -> Wait:
         """`particular` says that it waits for the quoted worker, and not for the first free one."""
-        deadline = self._deadline(job, quote.prefill)
+        deadline = self._deadline(job, quote.delay + quote.prefill)
         late, target = deadline < now, quote.target if particular else None
         until = inf if late else deadline + MOMENT
         return Wait((late, quote.service), quote.service, best, target, until, late, note=quote)

@@ -16,7 +16,9 @@ def _profile(step: float, read: float, token: float, attention: float, cache: in
 def _large(profile: Profile, gpus: int) -> Profile:
     """Each GPU loads its own share of a token from host memory. The disk is shared."""
     host, disk = BYTES_A_TOKEN_70B / (gpus * 25e9), BYTES_A_TOKEN_70B / 6e9
-    return msgspec.structs.replace(profile, host_load_token=host, disk_load_token=disk)
+    return msgspec.structs.replace(
+        profile, host_load_token=host, disk_load_token=disk, token_bytes=BYTES_A_TOKEN_70B
+    )
 
 
 PROFILES = {

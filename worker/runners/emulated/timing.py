@@ -7,7 +7,7 @@ import msgspec
 
 from router.protocol.events import Tier
 from worker.engine.step import StepShape
-from worker.kv.tiers import Copy
+from worker.kv.copies import Copy
 
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -31,6 +31,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     host_load_token: Seconds = 131_072 / 25e9
     """To copy a token to or from host memory: its bytes, at 25 GB/s."""
     disk_load_token: Seconds = 131_072 / 6e9
+    link_token: Seconds = 0.0
+    """To send a token to another worker. With 0, it has no link."""
+    token_bytes: Size = 131_072
+    """Of KV cache. It turns a link's bandwidth into `link_token`."""
     context_tokens: Size = 131_072
     step_tokens: Size = 8192
     max_running: Size = 1024
@@ -45,6 +49,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         times = ["step", "context_token", "decode_sequence", "prefill_token", "attention"]
         times += ["host_load_token", "disk_load_token"]
         return msgspec.structs.replace(self, **{t: getattr(self, t) / factor for t in times})
+
+    def with_link(self, gigabytes_a_second: float) -> "Profile":
+        seconds = self.token_bytes / (gigabytes_a_second * 1e9)
+        return msgspec.structs.replace(self, link_token=seconds)
 
     def step_time(self, shape: StepShape, block_size: int, repeats: int = 1) -> float:
         """How long a step takes, run `repeats` times in a row."""
@@ -63,7 +71,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         """Of a step's copies, up and down, one after another."""
         a_token = {Tier.HOST: self.host_load_token, Tier.DISK: self.disk_load_token}
         return block_size * sum(
-            len(copy.source_pages) * a_token[max(copy.source, copy.target)] for copy in copies
+            len(copy.source_pages) * a_token[copy.slowest_tier] for copy in copies
         )
 
     def decode_time(self, sequences: int, context: int, steps: int = 1) -> float:

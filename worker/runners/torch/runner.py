@@ -11,7 +11,7 @@ import torch
 from worker.engine.runner import CopyFailed, ModelSpec
 from worker.engine.sampling import Draw
 from worker.engine.step import Sample, Step
-from worker.kv.tiers import Copy
+from worker.kv.copies import Copy
 from worker.runners.torch.cpu.floors import floors_by_ranking
 from worker.runners.torch.cpu.memory import keep_freed_memory
 from worker.runners.torch.gpu.stores import GpuStores

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from router.protocol.events import Tier
-from worker.kv.tiers import Copy
+from worker.kv.copies import Copy, Piece
 from worker.settings import WorkerOptions
 
-BATCH_BYTES = 64 << 20  # Bounds the memory that pages take on their way.
+BATCH_BYTES = 64 << 20
+"""Bounds the memory that pages take on their way. A `Piece` is never larger."""
 Pages = NDArray[np.int32]
 
 
@@ -101,5 +102,12 @@ class Stores:
         return MemoryPages(pages.numpy())
 
     def _copy_batch(self, copy: Copy) -> None:
-        pages = self._stores[copy.source].read(copy.source_pages)
-        self._stores[copy.target].write(copy.target_pages, pages)
+        source, source_pages, target, target_pages = copy
+        if isinstance(source, Piece):
+            pages = np.frombuffer(source.data, np.int32).reshape(-1, *self._host.shape[1:])
+        else:
+            pages = self._stores[source].read(source_pages)
+        if isinstance(target, Piece):
+            target.data = np.ascontiguousarray(pages).data.cast("B")
+        else:
+            self._stores[target].write(target_pages, pages)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from router.protocol.events import Tier
-from worker.kv.tiers import Copy
+from worker.kv.copies import Copy
 from worker.runners.torch.device import upload
 from worker.runners.torch.stores import Pages, PageStore, Stores
 from worker.settings import WorkerOptions
@@ -24,7 +24,7 @@ class GpuPages:
         return self._pages[numbers].cpu().numpy()
 
     def write(self, numbers: list[int], pages: Pages) -> None:
-        self._pages[numbers] = torch.from_numpy(pages).to(self._pages.device)
+        self._pages[numbers] = torch.tensor(pages, device=self._pages.device)
 
 
 class GpuStores(Stores):
@@ -51,7 +51,7 @@ class GpuStores(Stores):
         self._copying = has_copies
 
     def only_queues(self, copies: list[Copy]) -> bool:
-        return not any(Tier.DISK in (copy.source, copy.target) for copy in copies)
+        return all({copy.source, copy.target} == {Tier.DEVICE, Tier.HOST} for copy in copies)
 
     def copy(self, copies: list[Copy]) -> None:
         with torch.inference_mode(), torch.cuda.stream(self._stream):
