@@ -20,6 +20,7 @@ from router.fleet.discovery.dns import DnsSource
 from router.fleet.discovery.source import Source
 from router.fleet.fleet import Fleet
 from router.fleet.followers import Followers
+from router.fleet.handovers import Handovers
 from router.fleet.pins import Pinner
 from router.fleet.roster import Roster
 from router.index.tree import PrefixTree
@@ -101,6 +102,7 @@ class Gateway:
         async with asyncio.TaskGroup() as group:
             for chore in (self._tick, self._forget_idle, followers.run, self.pins.run):
                 group.create_task(chore())
+            group.create_task(Handovers(self.fleet, self._is_leader).run())
             group.create_task(self.activity.run())
             group.create_task(self.dispatcher.watchdog.run())
             for source in self.sources:

@@ -109,6 +109,9 @@ class EmulationOptions(BaseModel):
     speedup: float = Field(
         default=1, gt=0, description="Run this many times faster than the profile."
     )
+    link_bandwidth: float | None = Field(
+        default=None, gt=0, description="GB/s at which it pulls from peers. Default: it does not."
+    )
     count: int = Field(
         default=1, gt=0, description="Workers in this process, on consecutive ports."
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Literal
 
+from msgspec import structs
+
 from benchmark.simulator.conditions import Incident, Setup
 from benchmark.simulator.experiment import Arm
 from benchmark.simulator.limit import fleet_limit, mean_request
@@ -35,16 +37,22 @@ class Scenario:
     load: Load
     duration: float = 0
     incidents: tuple[Incident, ...] = ()
+    host_tokens: int = 0
+    link_bandwidth: float = 0
+    prefill_workers: int = 0
 
     @property
     def setup(self) -> Setup:
-        first, *others = filter(None, map(named_profile, self.profiles))
+        named = filter(None, map(named_profile, self.profiles))
+        first, *others = (structs.replace(each, host_tokens=self.host_tokens) for each in named)
         return Setup(
             workers=self.workers,
             profile=first,
             other_profiles=tuple(others),
             step_noise=self.step_noise,
             order=self.order,
+            link_bandwidth=self.link_bandwidth,
+            prefill_workers=self.prefill_workers,
             incidents=self.incidents,
             streamed=self.streamed,
             duration=self.duration,
@@ -64,6 +72,9 @@ class Scenario:
             "profile": " ".join(self.profiles),
             "step-noise": self.step_noise,
             "order": self.order != "arrival" and self.order,
+            "host-tokens": self.host_tokens,
+            "link-bandwidth": self.link_bandwidth,
+            "prefill-workers": self.prefill_workers,
             "incident": " ".join(f"{kind}:{time}" for kind, time in self.incidents),
             "policy": " ".join(policies),
         }
@@ -76,7 +87,15 @@ def draw_scenario(seed: int) -> Scenario:
     random = Random(f"scenario {seed}")
     while not (scenario := _draw(random, seed)):
         pass
-    return scenario
+    # A third of the fleets have a host tier, half have links, and an eighth have roles too.
+    cache, link = scenario.setup.profile.cache_tokens, random.choice([0, 0, 0, 2, 8, 25])
+    has_roles = link and random.random() < 0.25
+    return replace(
+        scenario,
+        host_tokens=cache * random.choice([0, 0, 0, 0, 2, 4]),
+        link_bandwidth=link,
+        prefill_workers=max(scenario.workers // random.choice([2, 4]), 1) if has_roles else 0,
+    )
 
 
 def _draw(random: Random, seed: int) -> Scenario | None:

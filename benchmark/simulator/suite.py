@@ -10,7 +10,7 @@ from benchmark.simulator.conditions import Setup
 from benchmark.simulator.experiment import KNEE_PRECISION, Arm, Experiment, shared_workload
 from benchmark.simulator.limit import fleet_limit, mean_request
 from benchmark.workloads.model import Load
-from router.policies import BASELINES
+from router.policies import BASELINES, PULLING_BASELINES
 
 LOAD_FACTORS = (0.5, 1.0, 1.1, 1.25, 2.0)
 CONTENDERS = 3
@@ -60,7 +60,8 @@ SUITE = (
 
 def baselines(arm: Arm) -> list[Arm]:
     """Every baseline on the gateway's view, and those that read caches on the exact one too."""
-    arms = [replace(arm, policy=name) for name in BASELINES]
+    names = [*BASELINES, *(PULLING_BASELINES if arm.setup.link_bandwidth else ())]
+    arms = [replace(arm, policy=name) for name in names]
     blind = ("round-robin", "least-load", "power-of-two", "consistent-hash", "sglang-shipped")
     exact = replace(arm.setup, exact_view=True)
     return arms + [replace(a, setup=exact) for a in arms if a.policy not in blind]

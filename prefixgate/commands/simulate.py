@@ -36,6 +36,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--workers", type=count, nargs="+", default=[8], metavar="N", help="(default: 8)")
     add("--cache-tokens", type=count, nargs="+", metavar="N", help="each worker's cache")
     add("--host-tokens", type=count, metavar="N", help="each worker's host-memory tier")
+    add("--link-bandwidth", type=number, default=0.0, metavar="GB/S", help="for pulls from peers")
+    add("--prefill-workers", type=count, default=0, metavar="N", help="the others then decode")
     add("--profile", nargs="+", metavar="NAME", help="timings, or files of them (default: h100-8b)")
     add("--speeds", type=number, nargs="+", default=[1.0], metavar="X", help="dealt out in turn")
     add(
@@ -126,11 +128,17 @@ def _setups(args: Namespace) -> list[Setup]:
         return replace(setup, workers=workers, profile=first, other_profiles=tuple(others))
 
     profiles = [read_profile(spec) for spec in args.profile or [None]]
+    if args.prefill_workers and not (args.link_bandwidth or profiles[0].link_token):
+        raise UserError("--prefill-workers needs --link-bandwidth")
+    if args.prefill_workers >= min(args.workers):
+        raise UserError("--prefill-workers leaves no worker to decode")
     duration = args.duration or Setup.duration
     setup = Setup(
         speeds=tuple(args.speeds),
         step_noise=args.step_noise,
         order=args.order,
+        link_bandwidth=args.link_bandwidth,
+        prefill_workers=args.prefill_workers,
         incidents=tuple(args.incident),
         exact_view=args.exact_view,
         gateways=args.gateways,

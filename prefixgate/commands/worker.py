@@ -121,7 +121,8 @@ def _emulate(options: WorkerOptions, emulation: EmulationOptions) -> None:
     from prefixgate.profiles import read_profile
     from prefixgate.serving import available_port, do_without_torch, serve_apps
 
-    profile = read_profile(emulation.profile).faster(emulation.speedup)
+    profile, link = read_profile(emulation.profile), emulation.link_bandwidth
+    profile = (profile.with_link(link) if link else profile).faster(emulation.speedup)
     ports = [options.port and options.port + index for index in range(emulation.count)]
     for port in ports:
         available_port(options.host, port)

@@ -86,6 +86,7 @@ def _add_attempt(record: Record, last: AttemptResult, arrived: float) -> None:
     record.worker, record.rank, record.reason = last.worker.known_as, last.rank, last.reason
     record.labels, record.hourly_cost = last.worker.labels, last.worker.hourly_cost
     record.predicted_tokens, record.best_tokens = last.predicted, last.best
+    record.pulled_tokens, record.pulled_from = last.pulled, last.pulled_from
     if last.first_token is not None:
         record.ttft = round(last.first_token - arrived, DIGITS)
     if counts := last.counts:

@@ -37,6 +37,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     cached_tokens: Tokens | None = None
     predicted_tokens: Tokens = 0
     best_tokens: Tokens = 0
+    pulled_tokens: Tokens = 0
+    pulled_from: str | None = None
 
     held: Amount = 0.0
     ttft: Amount | None = None

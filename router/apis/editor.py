@@ -101,10 +101,12 @@ class AnswerEditor(ABC):
         cached = reported_cached(usage)
         if cached == 0 and not edits.counts_hits:
             cached = usage["prompt_tokens_details"] = None
-        add_cached(usage, edits.predicted / max(edits.prompt_tokens, 1))
+        expected = edits.predicted if edits.cached_at_most is None else edits.cached_at_most
+        add_cached(usage, min(expected, edits.predicted) / max(edits.prompt_tokens, 1))
         if edits.cached_at_most is not None and cached is not None:
             cached = min(cached, edits.cached_at_most)
             usage["prefix_cached_tokens"] = min(usage["prefix_cached_tokens"], cached)
+            usage["prompt_tokens_details"]["cached_tokens"] = cached
         waited = _seconds(usage.get("queue_time"))
         output = whole_number(usage.get("completion_tokens")) or 0
         total = whole_number(usage.get("total_tokens")) or 0  # A rerank may report nothing else.
@@ -115,6 +117,8 @@ class AnswerEditor(ABC):
             waited,
             None if waited is None else _seconds(usage.get("prefill_time")),
             "usage_estimated" in usage,
+            whole_number(usage.pop("pulled_tokens", None)),
+            _seconds(usage.pop("pull_time", None)),
         )
         if waited is not None:
             usage["queue_time"] = round(waited + edits.queued, 6)

@@ -6,6 +6,7 @@ connect to any address, or crash it.
 
 from router.protocol.handover import HANDOVER_FIELD
 from router.protocol.request import ABSENT, Fields
+from router.protocol.transfer import PULL_FIELD
 
 STEERING_FIELDS = frozenset(
     {
@@ -19,7 +20,7 @@ STEERING_FIELDS = frozenset(
         *("migration_request", "with_cache", "preserve_cache"),
         # llama.cpp
         "id_slot",
-        HANDOVER_FIELD,
+        *(HANDOVER_FIELD, PULL_FIELD),
     }
 )
 

@@ -21,6 +21,7 @@ from router.dispatch.failures import (
     WorkersError,
 )
 from router.dispatch.fitness import cache_not_isolated, honours_salt, targets_of
+from router.dispatch.handoff import Handoff
 from router.dispatch.outcome import AttemptResult
 from router.dispatch.request import Request
 from router.dispatch.shortcut import Shortcut
@@ -30,6 +31,7 @@ from router.protocol.bounds import LARGE_BODY, in_thread_if
 from router.protocol.errors import ApiError
 from router.protocol.forms import rewrite_form
 from router.protocol.request import Fields, with_fields
+from router.scheduling.job import Counts
 from router.scheduling.plan import PlanStep
 
 LONGEST_EVENT = 64 * 2**20
@@ -47,7 +49,9 @@ class Attempt:
     Both raise `WorkerFailed`. Call `close` in any case.
     """
 
-    def __init__(self, request: Request, step: PlanStep, worker: Worker) -> None:
+    def __init__(
+        self, request: Request, step: PlanStep, worker: Worker, handoff: Handoff | None = None
+    ) -> None:
         self.request, self.reservation, self.worker = request, step.reservation, worker
         self._response: aiohttp.ClientResponse | None = None
         self._read_some: Callable[[], Awaitable[bytes]]
@@ -59,8 +63,20 @@ class Attempt:
         resumption = request.resumption
         if resumption and (as_ids := _prompt_as_ids(request, resumption, worker)):
             self._changes, resumption = self._changes | as_ids, resumption._replace(overlap="")
-        self._prefill_only = step.prefill_only
-        if step.prefill_only:
+        self._prefill_only, self._handoff, self._sent = (
+            step.prefill_only,
+            handoff,
+            time.monotonic(),
+        )
+        self.pull = None
+        """Set if its worker has been told to take KV cache from another."""
+        if not reservation.job.answers:
+            assert handoff is not None
+            self._changes = self._changes | handoff.for_prefill(reservation, request.codec)
+            resumption = None
+        elif handoff and (pulling := handoff.for_answer(reservation, request.codec)):
+            self._changes, self.pull = self._changes | pulling, reservation.pull
+        if step.prefill_only and reservation.job.answers:
             self._changes = self._changes | (request.codec.one_token or {})
         batch = request.call.batch
         self._prefill_hits = {} if not batch or batch.prefill_hits is None else batch.prefill_hits
@@ -69,7 +85,9 @@ class Attempt:
             predicted=reservation.predicted,
             counts_hits=worker.counts_hits(request.path),
             queued=reservation.started - request.job.arrived,
-            cached_at_most=self._prefill_hits.get(reservation.target.name),
+            cached_at_most=self._prefill_hits.get(
+                reservation.target.name, handoff.prefill_hit if handoff else None
+            ),
             resumption=resumption,
             conceal_beyond=conceal_beyond,
             sign=partial(ids.sign, worker=reservation.target.name) if ids else None,
@@ -149,6 +167,20 @@ class Attempt:
         if self._response is not None:
             self._response.close()
 
+    @property
+    def counts(self) -> Counts | None:
+        """For its pool. Where an engine does not time its pull, the first token bounds that."""
+        counts, pull, first_token = self.editor.counts, self.pull, self.reservation.first_token
+        if (
+            counts
+            and counts.pull_time is None
+            and pull
+            and first_token
+            and pull.source.role != "prefill"
+        ):
+            return counts._replace(pulled=pull.tokens, pull_time=first_token - self._sent)
+        return counts
+
     def result(self) -> AttemptResult:
         reservation, editor, counts = self.reservation, self.editor, self.editor.totals
         target, first_token, saved = reservation.target, reservation.first_token, 0.0
@@ -158,7 +190,10 @@ class Attempt:
                 first_token = min(told, time.monotonic())
             hit = reservation.predicted if counts.cached is None else counts.cached
             saved = target.estimator.known_prefill(min(hit, counts.prompt))
+        told_pulled = editor.counts.pulled if editor.counts else 0
         return AttemptResult(
+            pulled=0 if not self.pull else self.pull.tokens if told_pulled is None else told_pulled,
+            pulled_from=self.pull.source.name if self.pull else None,
             worker=self.worker.settings,
             target=target.name,
             rank=target.rank,
@@ -209,7 +244,7 @@ class Attempt:
         if self.editor.error:
             return self._told(self.editor.error)
         if self._prefill_only:
-            self._prefilled()
+            self._prefilled(body)
         return Reply(status, body, headers)
 
     def _told(self, error: ApiError) -> Reply:
@@ -232,8 +267,10 @@ class Attempt:
             raise Unfit(WorkersError(reply), targets_of(alike))
         return reply
 
-    def _prefilled(self) -> None:
+    def _prefilled(self, answer: bytes) -> None:
         self.request.pool.first_token(self.reservation)
+        if self._handoff and not self.reservation.job.answers:
+            self._handoff.prefilled(answer, self.editor.cached)
         if (counts := self.editor.counts) and counts.cached is not None:
             self._prefill_hits.setdefault(self.reservation.target.name, counts.cached)
         if (batch := self.request.call.batch) and batch.on_prefilled:

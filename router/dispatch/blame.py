@@ -35,7 +35,7 @@ class Blame:
 
     def next_job(self, request: Request) -> Job | None:
         """For the attempt after a failure, if there should be one. Its wait starts afresh."""
-        job = replace(request.job, avoid=self._avoid, arrived=time.monotonic())
+        job = replace(request.job, avoid=self._avoid, arrived=time.monotonic(), may_split=False)
         return job if self._failures < self._attempts and request.pool.has_untried(job) else None
 
     def could_leave(self, request: Request, worker: Worker) -> bool:
@@ -51,6 +51,8 @@ class Blame:
             # The same worker, with its cache, may have one more try on another connection.
             self._suspects.append((worker, failure))
             return
+        if isinstance(failure, Erred) and failure.pulled and self._failures == 1:
+            return  # vLLM fails a request whose transfer fails. It may well compute it alone.
         self._avoid = self._avoid.union(worker.targets)
         if isinstance(failure, Unfit):
             self._avoid |= failure.alike

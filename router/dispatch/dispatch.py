@@ -10,11 +10,13 @@ import aiohttp
 from msgspec.structs import replace
 
 from router.apis import CODECS
+from router.apis.codec import Asked
 from router.dispatch.attempt import Attempt
 from router.dispatch.blame import Blame
 from router.dispatch.client import Client
 from router.dispatch.failures import Unfit, WorkerFailed, WorkersError
 from router.dispatch.fitness import targets_of
+from router.dispatch.handoff import handoff_for
 from router.dispatch.intake import Intake
 from router.dispatch.outcome import AttemptResult, Outcome
 from router.dispatch.relay import Relay
@@ -25,7 +27,7 @@ from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
 from router.protocol.errors import ApiError, ClientLeft
 from router.scheduling.job import Job
-from router.scheduling.plan import Plan, PlanStep, Reservation
+from router.scheduling.plan import Plan, Reservation
 from router.scheduling.pool import Pool
 from router.settings.gateway import Settings
 from router.tenants.tenant import Tenant
@@ -93,12 +95,9 @@ class Dispatch:
                 form = await self._in_its_api(request, worker)
                 if room := _room_for_tokens(form, plan[-1].reservation, worker):
                     form = await self._with.intake.with_tokens(form, room)
-                for step in plan:
-                    attempt = self._begin(form, step, client)
-                    await self._relay(Relay(attempt, blame), None if step.prefill_only else client)
-                return self._learn_from(attempt)
+                return self._learn_from(await self._take_steps(form, plan, client, blame))
             except WorkerFailed as failure:
-                blame.failed(worker, failure)
+                blame.failed(failure.worker or worker, failure)
                 error = failure.error
             finally:
                 self._release(request.pool, plan)
@@ -195,21 +194,26 @@ class Dispatch:
             lacking = (each for each in request.served.workers if not each.serves(request.path))
             raise Unfit(error, targets_of(lacking)) from None
 
-    def _begin(self, request: Request, step: PlanStep, client: Client) -> Attempt:
-        reservation, earlier = step.reservation, self._attempt
-        if earlier is None or earlier.reservation is not reservation:
-            self._attempts += 1
-            client.routed(reservation)
-        worker = self._with.fleet.workers[reservation.target.worker]
-        self._attempt = Attempt(request, step, worker)
-        return self._attempt
-
-    async def _relay(self, relay: Relay, client: Client | None) -> None:
-        self._with.watchdog.watch(relay)
-        try:
-            await relay.run(client, self._with.session)
-        finally:
-            self._with.watchdog.forget(relay)
+    async def _take_steps(
+        self, request: Request, plan: Plan, client: Client, blame: Blame
+    ) -> Attempt:
+        """Returns the attempt that answered."""
+        self._attempts += 1
+        client.routed(plan[-1].reservation)
+        workers, watchdog = self._with.fleet.workers, self._with.watchdog
+        handoff, beside = handoff_for(plan, workers), None
+        for step in plan:
+            form = request if step.reservation.job.answers else _for_prefill_worker(request)
+            worker = workers[step.reservation.target.worker]
+            self._attempt = attempt = Attempt(form, step, worker, handoff)
+            relay = Relay(attempt, blame, watchdog, self._with.session)
+            if not step.prefill_only:
+                await relay.run(client, beside)
+            elif handoff and handoff.side_by_side:
+                beside = relay
+            else:
+                await relay.run(None)
+        return attempt
 
     def _learn_from(self, attempt: Attempt) -> None:
         """Called once a request has its answer, with the worker's own counts."""
@@ -219,7 +223,8 @@ class Dispatch:
         if editor.response_id:
             chains = self._with.intake.chains
             chains.remember(editor.response_id, request.asked, reservation.job.prompt, counts)
-        if request.job.reads_cache and not (request.resumption or request.asked.further_tokens):
+        is_plain = not (request.resumption or request.asked.further_tokens or reservation.pull)
+        if request.job.reads_cache and is_plain:
             self._with.fleet.answered(attempt.worker, reservation, counts)
 
     async def _what_remains(self, first: Request, failed: Request) -> Request | None:
@@ -248,7 +253,7 @@ class Dispatch:
         attempt = self._attempt
         for step in plan:
             ran = attempt is not None and attempt.reservation is step.reservation
-            pool.release(step.reservation, attempt.editor.counts if attempt and ran else None)
+            pool.release(step.reservation, attempt.counts if attempt and ran else None)
 
     def _ending(self, error: BaseException | None) -> tuple[str, int, str | None]:
         """The result, the status and the error's code."""
@@ -277,3 +282,9 @@ def _room_for_tokens(request: Request, reservation: Reservation, worker: Worker)
         return 0
     is_plain = prompt.exact and not (request.resumption or request.asked.further_tokens)
     return worker.engine.capabilities.handover_bytes if is_plain and worker.engine else 0
+
+
+def _for_prefill_worker(request: Request) -> Request:
+    """Nobody reads its answer, so that needs no translating."""
+    call = replace(request.call, path=request.path)
+    return replace(request, call=call, codec=CODECS[call.path], asked=Asked())

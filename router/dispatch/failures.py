@@ -4,6 +4,7 @@ import msgspec
 
 from router.apis.codec import Codec
 from router.dispatch.client import Reply
+from router.fleet.worker import Worker
 from router.protocol.asgi import error_headers
 from router.protocol.errors import ApiError, workers_error
 from router.scheduling.target import Target
@@ -38,6 +39,10 @@ class WorkerFailed(Exception):
     def __init__(self, cause: str, error: ApiError | None = None, status: int = 502) -> None:
         super().__init__(cause)
         self.error = error or ApiError(status, f"The worker failed: {cause}.", code="worker_failed")
+        self.worker: Worker | None = None
+        """Set once it has ended an attempt, since a plan can have two workers."""
+        self.pulled = False
+        """Whether that attempt was to take KV cache from another worker."""
 
 
 class Unreachable(WorkerFailed):

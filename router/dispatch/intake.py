@@ -100,6 +100,7 @@ class Intake:
         output = codec.generates * (asked.max_tokens or USUAL_ANSWERS * pool.context.learned.output)
         # Near the limit, or behind a queue, there is a use for the whole prompt and no hurry.
         early = early and asked.reads_cache and pool.policy.decides_early and not pool.queue
+        early = early and not pool.context.prefillers.get(served.name)
         room = served.least_context - output if early else 0
         read = (batch and batch.prompt) or await self._prompt(codec, body, served, salt, room)
         prompt, remainder = (read.opening, read) if isinstance(read, Remainder) else (read, None)
@@ -131,6 +132,10 @@ class Intake:
             pinned=bool(pinned),
             unfit=unfit_targets(served, codec, call.path, length, needs_salt),
             prefill_first=bool(batch and batch.on_prefilled and codec.one_token),
+            may_pull=(plain := asked.reads_cache and not (pinned or asked.further_tokens)),
+            may_split=plain
+            and not (remainder or batch)
+            and _has_one_prefill(codec, call, fields, served, prompt),
         )
         return Request(
             call,
@@ -207,6 +212,16 @@ class Intake:
     def _response_ids(self, tenant: Tenant) -> ResponseIds:
         secret = self._secret or (self._own_secret if self._tenants.isolating else b"")
         return ResponseIds(secret, tenant.name)
+
+
+def _has_one_prefill(
+    codec: Codec, call: Call, fields: Fields, served: ServedModel, prompt: Prompt
+) -> bool:
+    """Whether it reaches any worker as a chat or a completion of one choice, and tokens alone."""
+    if not (served.pool.context.sources and prompt.exact) or fields.get("n") not in (None, 1):
+        return False
+    translated = codec.translatable and not any(each.serves(call.path) for each in served.workers)
+    return bool(codec.one_token) or translated
 
 
 def _priority(call: Call, tenant: Tenant) -> int:

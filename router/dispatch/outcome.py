@@ -26,6 +26,8 @@ class AttemptResult(msgspec.Struct, frozen=True):
     events: int
     """Of streamed output."""
     prefill_saved: float
+    pulled: int = 0
+    pulled_from: str | None = None
 
 
 class Outcome(msgspec.Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Passes one attempt's answer to the client."""
 
 import asyncio
+from typing import Protocol
 
 import aiohttp
 
@@ -11,11 +12,19 @@ from router.dispatch.failures import WorkerFailed
 from router.protocol.errors import ClientLeft
 
 
+class Watcher(Protocol):
+    def watch(self, relay: "Relay") -> None: ...
+
+    def forget(self, relay: "Relay") -> None: ...
+
+
 class Relay:
     """An attempt in flight. It keeps no time: the `Watchdog` looks at it now and then."""
 
-    def __init__(self, attempt: Attempt, blame: Blame) -> None:
-        self.attempt, self._blame = attempt, blame
+    def __init__(
+        self, attempt: Attempt, blame: Blame, watcher: Watcher, session: aiohttp.ClientSession
+    ) -> None:
+        self.attempt, self._blame, self._watcher, self._session = attempt, blame, watcher, session
         self.writing = False
         """Whether it waits for the client, and not for the worker."""
         self.quiet_since = attempt.reservation.started
@@ -23,17 +32,45 @@ class Relay:
         self._scope = asyncio.timeout(None)
         self._failure: WorkerFailed | None = None
 
-    async def run(self, client: Client | None, session: aiohttp.ClientSession) -> None:
-        """Without a `client`, the answer is dropped. Raises `WorkerFailed` or `ClientLeft`."""
+    async def run(self, client: Client | None, beside: "Relay | None" = None) -> None:
+        """Without a `client`, the answer is dropped. Raises `WorkerFailed` or `ClientLeft`.
+
+        `beside` is a prefill step that must run at the same time. Its failure ends this one.
+        """
+        attempt = self.attempt
+        prefill = asyncio.create_task(self._run_beside(beside)) if beside else None
+        self._watcher.watch(self)
         try:
             async with self._scope:
-                await self._pass_on(client, session)
+                await self._pass_on(client)
         except TimeoutError as error:
             if self.writing:
                 raise ClientLeft from None  # It stopped reading: the worker is blameless.
-            raise self._failure or WorkerFailed("it went silent", status=504) from error
+            raise self._named(
+                self._failure or WorkerFailed("it went silent", status=504)
+            ) from error
+        except WorkerFailed as failure:
+            self._named(failure)
+            raise
         finally:
-            self.attempt.close()
+            attempt.close()
+            self._watcher.forget(self)
+            if prefill:
+                prefill.cancel()
+            if not attempt.reservation.job.answers:
+                attempt.request.pool.release(attempt.reservation, attempt.counts)
+
+    async def _run_beside(self, prefill: "Relay") -> None:
+        try:
+            await prefill.run(None)
+        except WorkerFailed as failure:
+            if not (self.writing or self.attempt.streaming):
+                self.stop(failure)
+
+    def _named(self, failure: WorkerFailed) -> WorkerFailed:
+        if not failure.worker:
+            failure.worker, failure.pulled = self.attempt.worker, self.attempt.pull is not None
+        return failure
 
     def look(self, now: float) -> bool:
         """Bring `quiet_since` up to date. Has the engine sent anything since the last look?"""
@@ -53,9 +90,9 @@ class Relay:
             self._failure = failure
             self._scope.reschedule(0)
 
-    async def _pass_on(self, client: Client | None, session: aiohttp.ClientSession) -> None:
+    async def _pass_on(self, client: Client | None) -> None:
         attempt, editor = self.attempt, self.attempt.editor
-        events = await attempt.start(session)
+        events = await attempt.start(self._session)
         if attempt.status == 200:
             self._blame.accepted(attempt.request, attempt.worker)
         if client is None:

@@ -102,8 +102,14 @@ class Catalog:
         for served in (*self._served.values(), self._any):
             if ready := [t for each in served.workers if not each.problem for t in each.targets]:
                 members.setdefault(served.pool, {})[served.name] = ready
+        leaving: dict[Pool, list[Target]] = {}
+        for worker in known:
+            if worker.is_leaving and worker.models:
+                leaving.setdefault(self.served(worker.models[0].name).pool, []).extend(
+                    worker.targets
+                )
         for pool in list(self._scheduler.pools.values()):
-            pool.set_members(members.get(pool, {}))
+            pool.set_members(members.get(pool, {}), leaving.get(pool, ()))
 
     def forget_deserted(self, seconds: float) -> None:
         """Drop the models that no worker has listed for this long, and their pools."""

@@ -133,7 +133,9 @@ class Fleet:
         """What is amiss, in words for an operator."""
         reading = self.readers.problem(next(iter(worker.models), None))
         miscount = worker.trust.counts.cause or worker.trust.far_off.cause
-        return [note for note in (miscount, worker.no_cached_count, reading) if note]
+        return [
+            note for note in (miscount, worker.no_cached_count, reading) if note
+        ] + worker.advice
 
     def why_unfollowed(self, worker: Worker) -> str | None:
         """Why its cache events cannot keep the tree exact, or None if they can."""
@@ -188,7 +190,8 @@ class Fleet:
             if probed := self._unprobed.pop(worker, None):
                 probed.set()
             await wait_at_most(self._settings.health.interval, worker.probe_wanted)
-            if worker.draining and not any(t.own_load.requests for t in worker.targets):
+            in_use = worker.owes_handover or any(t.own_load.requests for t in worker.targets)
+            if worker.draining and not in_use:
                 break
         del self.workers[worker.name]
         self._set_ranks(worker, 0)
@@ -226,6 +229,11 @@ class Fleet:
         worker.engine = engine
         if changed:
             self._set_ranks(worker, len(told.ranks))
+        for target in worker.targets:
+            changed |= (target.role, target.connector) != (worker.role, told.connector)
+            target.role, target.connector = worker.role, told.connector
+            target.set_order(worker.short_prefills_first)
+        if changed:
             self._regroup()
         tokens = worker.settings.cache_tokens or told.cache_tokens or default
         for target, gauges in zip(worker.targets, told.ranks, strict=True):

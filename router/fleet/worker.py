@@ -8,10 +8,11 @@ from yarl import URL
 from router.fleet.engines.base import Adapter, EventSource, Model, sources_by_rank
 from router.fleet.health import UNPROBED, Health, Liveness
 from router.fleet.trust import Trust
-from router.scheduling.target import Target
+from router.scheduling.target import Role, Target
 from router.settings.workers import WorkerSettings
 
 BACKOFF = 1.0
+NO_CONNECTOR = "prefixgate's worker needs a key, and vLLM needs NixlConnector"
 STUCK = "it is stuck: it has requests, and computes nothing"
 
 
@@ -28,6 +29,8 @@ class Worker:
         self.draining = False
         self.unready = False
         """Its source, such as Kubernetes, says that it should get no requests for now."""
+        self.handed_over = False
+        """Since it last left service, the others have had what they want of its KV cache."""
         self.probe_wanted = asyncio.Event()
         self.outdated = False
         """It lacked something that it lists, so the next probe reads its models again."""
@@ -41,9 +44,12 @@ class Worker:
         return self.settings.known_as
 
     @property
+    def key(self) -> str:
+        return self.settings.api_key.get_secret_value() if self.settings.api_key else ""
+
+    @property
     def headers(self) -> dict[str, str]:
-        key = self.settings.api_key
-        return {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
+        return {"Authorization": f"Bearer {key}"} if (key := self.key) else {}
 
     @property
     def models(self) -> list[Model]:
@@ -58,6 +64,37 @@ class Worker:
             return "its pod is not ready"
         stuck = any(rank.stuck for rank in self.liveness.values())
         return self.health.problem or (STUCK if stuck else None)
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it gets no new requests, but is well enough to pass on its KV cache."""
+        return (self.draining or self.unready) and not self.health.problem
+
+    @property
+    def owes_handover(self) -> bool:
+        lists_prefixes = self.engine is not None and self.engine.capabilities.lists_prefixes
+        return lists_prefixes and self.is_leaving and not self.handed_over
+
+    @property
+    def role(self) -> Role:
+        return (self.engine and self.engine.capabilities.role) or self.settings.role
+
+    @property
+    def short_prefills_first(self) -> bool:
+        told = self.engine is not None and self.engine.capabilities.short_prefills_first
+        return told or self.settings.short_prefills_first
+
+    @property
+    def advice(self) -> list[str]:
+        """On its set-up, in words for an operator."""
+        if not (engine := self.engine):
+            return []
+        advice = []
+        if engine.short_first_advice and not self.short_prefills_first:
+            advice.append(f"long prefills block short ones: {engine.short_first_advice}")
+        if self.role != "both" and not engine.capabilities.connector:
+            advice.append(f"its role is {self.role}, but it passes no KV cache: {NO_CONNECTOR}")
+        return advice
 
     @property
     def event_sources(self) -> list[EventSource]:

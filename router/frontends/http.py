@@ -126,9 +126,12 @@ class _HttpClient:
     def routed(self, reservation: Reservation) -> None:
         queued = reservation.started - reservation.job.arrived
         hits = f"best={reservation.best}; chosen={reservation.predicted}"
+        route = f"{reservation.reason}; {hits}; held={queued:.3f}"
+        if pull := reservation.pull:
+            route += f"; pulled={pull.tokens}; from={pull.source.name}"
         self._route = [
             (b"x-prefixgate-worker", reservation.target.name.encode()),
-            (b"x-prefixgate-route", f"{reservation.reason}; {hits}; held={queued:.3f}".encode()),
+            (b"x-prefixgate-route", route.encode()),
         ]
 
     async def reply(self, reply: Reply) -> None:

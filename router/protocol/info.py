@@ -40,5 +40,9 @@ class WorkerInfo(CacheInfo, kw_only=True):
     max_running: int | None = None
     handover_bytes: int = 0
     """The largest body that it takes with a `TokenHandover` in it."""
+    kv_format: str | None = None
+    """Workers that have the same one can pull from each other."""
+    lists_prefixes: bool = False
+    """Whether it gives the tokens of what it has cached, as a hand-over needs."""
     steps: int | None = None
     """Computed so far. If it stands still while requests wait, the engine is stuck."""

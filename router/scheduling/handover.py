@@ -9,7 +9,7 @@ from router.scheduling.policy import Context
 from router.scheduling.target import Target
 
 MOST_SECONDS = 60.0
-"""For a leaving worker's hand-over. It goes on answering pulls until then, if it is still there."""
+"""For a leaving worker's hand-over."""
 WARMERS = 2
 HOT_BRANCHES = 3
 """A prefix is hot if this many different prompts go on from it."""
@@ -22,7 +22,13 @@ def heir(context: Context, leaver: Target, hashes: bytes) -> Target | None:
     blocks = context.tree.match(hashes)
     if not (length := blocks.get(leaver.shelf, 0)):
         return None
-    takers = [t for t in context.targets if leaver.serves_cache_to(t) and t.role == leaver.role]
+    takers = [
+        t
+        for t in context.targets
+        if leaver.serves_cache_to(t)
+        and t.role == leaver.role
+        and t.backoff_until <= context.clock()
+    ]
     missing = {target: length - blocks.get(target.shelf, 0) for target in takers}
     if not takers or min(missing.values()) <= length // 16:
         return None
@@ -48,6 +54,8 @@ def heir(context: Context, leaver: Target, hashes: bytes) -> Target | None:
 
 def warmers(context: Context, newcomer: Target) -> list[Target]:
     """The peers to warm a new worker from: the busiest, as their prefixes need more holders."""
+    if newcomer.shelf.size >= WARM_SHARE * newcomer.shelf.device:
+        return []
     peers = [each for each in context.targets if each.serves_cache_to(newcomer) and each.shelf.size]
     return sorted(peers, key=lambda each: each.load.requests, reverse=True)[:WARMERS]
 

@@ -30,16 +30,14 @@ class Links:
         wait = max(source.sending_until - now, target.receiving_until - now, 0)
         if speed := self._known(source, target, now):
             return wait + tokens * speed.token_seconds
-        # Only one request at a time is risked on a guess.
-        return wait + tokens * target.cost.token * (
-            1 / HOPEFUL_SHARE if self._on_trial else HOPEFUL_SHARE
-        )
+        # Only one request at a time is risked on a guess, unless roles show that it is meant.
+        risky = self._on_trial and source.role != "prefill"
+        return wait + tokens * target.cost.token * (1 / HOPEFUL_SHARE if risky else HOPEFUL_SHARE)
 
-    def began(self, source: Target, target: Target, tokens: int, now: float) -> bool:
+    def began(self, source: Target, target: Target, seconds: float, now: float) -> bool:
         """Was the link idle, so that this transfer will show its speed?"""
         was_idle = max(source.sending_until, target.receiving_until) <= now
-        until = now + self.seconds(source, target, tokens, now)
-        source.sending_until = target.receiving_until = until
+        source.sending_until = target.receiving_until = now + seconds
         self._on_trial += 1
         return was_idle
 

@@ -14,6 +14,8 @@ class Pull(NamedTuple):
 
     source: Target
     tokens: int
+    seconds: float
+    """How long it should take."""
     prefilled: bool
     """Whether the source computes the prompt for this very request, in the step before."""
     moves: bool

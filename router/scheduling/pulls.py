@@ -18,9 +18,11 @@ def begin_pull(context: Context, job: Job, start: Start) -> Pull | None:
     else:
         return None
     tokens, prefilled = held - start.hits[start.target], start.prefill is not None
-    timed = context.learned.links.began(source, start.target, tokens, context.clock())
+    links, now = context.learned.links, context.clock()
+    seconds = links.seconds(source, start.target, tokens, now)
+    timed = links.began(source, start.target, seconds, now)
     moves = job.answers and not prefilled and context.tree.outgrows(job.prompt.hashes)
-    return Pull(source, tokens, prefilled, moves, timed)
+    return Pull(source, tokens, seconds, prefilled, moves, timed)
 
 
 def end_pull(context: Context, reservation: Reservation, counts: Counts | None) -> None:

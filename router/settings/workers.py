@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
 from router.columns import COLUMNS
+from router.scheduling.target import Role
 from router.sections import BaseUrl, Section
 
 KUBERNETES_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
@@ -33,6 +34,9 @@ class Traits(Section):
 
     labels: Labels = {}
     hourly_cost: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    role: Role = "both"
+    short_prefills_first: bool = False
+    """For an engine that cannot say so itself."""
     api_key: SecretStr | None = None
     cache_tokens: int | None = Field(default=None, gt=0)
     events_port: int | None = Field(default=None, gt=0, le=65535)

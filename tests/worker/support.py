@@ -9,6 +9,7 @@ from tokenizers import Regex, Tokenizer, decoders
 from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from router.protocol.events import Tier
 from worker.kv.window import WindowTables
 
 KERNEL_DEVICE = "cpu" if os.environ["TRITON_INTERPRET"] == "1" else "cuda"
@@ -93,11 +94,16 @@ def audit(scheduler):
             private += sequence.pages[sequence.anchor.end :]
         assert sequence.pages[: sequence.anchor.end] == cache.pages_to(sequence.anchor)
         assert all([sequence.pages[block]] == run.pages for block, run in sequence.locked.items())
-    audit_cache(cache, anchors, private)
+    moving = {tier: ([], []) for tier in scheduler.tiers.caches}
+    for transfer in scheduler.transfers.open:
+        moving[transfer.tier][0].append(transfer.anchor)
+        moving[transfer.tier][1].extend(transfer.pages[transfer.end :])
+    audit_cache(cache, anchors + moving[Tier.DEVICE][0], private + moving[Tier.DEVICE][1])
     assert set(scheduler.tiers.loads) <= set(scheduler.prefilling)
     loads = [load for each in scheduler.tiers.loads.values() for load in each]
     for tier, lower in scheduler.tiers.lower.items():
-        audit_cache(lower, [load.anchor for load in loads if load.tier is tier], [])
+        loading = [load.anchor for load in loads if load.tier is tier]
+        audit_cache(lower, loading + moving[tier][0], moving[tier][1])
     assert scheduler.decode_context == sum(scheduler.position(s) + 1 for s in scheduler.decoding)
 
 

@@ -15,10 +15,12 @@ from router.protocol.asgi import (
 )
 from router.protocol.errors import ApiError, ClientLeft
 from router.protocol.sse import DONE, encode_event
+from router.protocol.transfer import Prefix
 from worker.api.admission import Admission
 from worker.api.answers import Answer, ChatAnswer, TextAnswer
 from worker.api.grammars import Grammars
 from worker.api.group import GenerationGroup
+from worker.api.peers import Peers
 from worker.api.pins import asked_pins
 from worker.api.reader import RequestReader
 from worker.engine.generation import Delta
@@ -31,6 +33,7 @@ class CompletionEndpoint:
     reader: RequestReader
     admission: Admission
     grammars: Grammars
+    peers: Peers
     chat: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,13 +47,21 @@ class CompletionEndpoint:
                 group = GenerationGroup(self.engine, hf, parameters, prompts, received_at, guide)
                 about = self.reader.model, hf, parameters
                 answer = ChatAnswer(*about, prompts[0]) if self.chat else TextAnswer(*about)
-                reply = _stream if parameters.stream else _send_whole
-                with group:
-                    await while_connected(receive, reply(group, answer, send))
+                await while_connected(receive, self._run(group, answer, send))
         except ApiError as error:
             await respond_error(send, error)
         except ClientLeft:
             pass
+
+    async def _run(self, group: GenerationGroup, answer: Answer, send: Send) -> None:
+        parameters = group.parameters
+        if parameters.pull:
+            tokens = group.generations[0].tokens[:-1].tobytes()  # The last is always computed.
+            group.pulled = await self.peers.pull(
+                parameters.pull, Prefix(tokens, parameters.cache_salt)
+            )
+        with group:
+            await (_stream if parameters.stream else _send_whole)(group, answer, send)
 
 
 async def _send_whole(group: GenerationGroup, answer: Answer, send: Send) -> None:

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from router.protocol.errors import ApiError, prompt_too_long
+from router.protocol.transfer import Pulled
 from worker.api.calls import call_format
 from worker.api.parameters import ChatParameters, Parameters, TextParameters, invalid
 from worker.api.reasoning import may_reason
@@ -38,6 +39,7 @@ class GenerationGroup:
         guide: Guide | None = None,
     ) -> None:
         self.parameters = parameters
+        self.pulled: Pulled | None = None
         self._sampling = msgspec.convert(parameters, Sampling, from_attributes=True)
         self._engine = engine
         self._hf = hf
@@ -89,7 +91,7 @@ class GenerationGroup:
         completion = sum(generation.output_tokens for generation in self.generations)
         started, first_token = self._leaders[0].started_at, self._leaders[0].first_token_at
         assert started is not None and first_token is not None
-        return {
+        usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
@@ -99,6 +101,9 @@ class GenerationGroup:
             "prefill_time": round(first_token - started, 6),
             "decoding_time": round(self._engine.clock() - first_token, 6),
         }
+        if pulled := self.pulled:
+            usage |= {"pulled_tokens": pulled.arrived, "pull_time": round(pulled.seconds, 6)}
+        return usage
 
     def _deliver(self, delta: Delta | ApiError) -> None:
         if isinstance(delta, ApiError):

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from router.protocol.errors import ApiError
 from router.protocol.request import Fields
+from router.protocol.transfer import PULL_FIELD, PullOrder
 
 MAX_CHOICES = 128
 Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -87,6 +88,7 @@ class Parameters(msgspec.Struct, kw_only=True):
     debug_config: DebugConfig = msgspec.field(default_factory=DebugConfig)
     skip_special_tokens: bool = True
     response_format: ResponseFormat = ResponseFormat()
+    pull: PullOrder | None = msgspec.field(default=None, name=PULL_FIELD)
 
     @property
     def guided_by(self) -> str | None:

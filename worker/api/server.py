@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -21,6 +22,7 @@ from worker.api.completions import CompletionEndpoint
 from worker.api.grammars import Grammars
 from worker.api.metrics import EngineCollector, log_activity
 from worker.api.parameters import invalid
+from worker.api.peers import Peers
 from worker.api.pins import PinRoutes
 from worker.api.reader import RequestReader
 from worker.engine.loop import Engine
@@ -45,12 +47,13 @@ def build_app(options: WorkerOptions, runner: Runner, reader: RequestReader) -> 
     """Serve any runner. The engine runs for the application's lifespan."""
     engine = Engine(runner, options, time.monotonic)
     pins = PinRoutes(engine, reader, options.pin_file)
-    publisher = _publisher(engine, options)
+    publisher, peers = _publisher(engine, options), Peers(engine, options)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with contextlib.closing(runner):
-            async with asyncio.TaskGroup() as group:
+            async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as group:
+                stack.push_async_callback(peers.close)
                 loops = [engine.run(), log_activity(engine, options.log_interval)]
                 loops += [publisher.run()] if publisher else []
                 tasks = [group.create_task(loop) for loop in loops]
@@ -63,10 +66,12 @@ def build_app(options: WorkerOptions, runner: Runner, reader: RequestReader) -> 
     admission = Admission(engine, options.max_waiting)
     grammars = Grammars(reader.tokenizer.hf, runner.spec)
     for path, chat in [("/v1/chat/completions", True), ("/v1/completions", False)]:
-        endpoint = CompletionEndpoint(engine, reader, admission, grammars, chat)
+        endpoint = CompletionEndpoint(engine, reader, admission, grammars, peers, chat)
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     app.include_router(_model_routes(engine, reader, options.model))
-    app.include_router(_operator_routes(engine, reader.model, options, pins, publisher))
+    app.router.routes += peers.routes()
+    describe = partial(_describe, engine, reader.model, options, publisher, peers)
+    app.include_router(_operator_routes(engine, pins, describe))
     app.include_router(pins.routes())
     for kind in (ApiError, HTTPException, ClientLeft, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -127,7 +132,7 @@ def _model_routes(engine: Engine, reader: RequestReader, source: str) -> APIRout
 
 
 def _operator_routes(
-    engine: Engine, model: str, options: WorkerOptions, pins: PinRoutes, publisher: Publisher | None
+    engine: Engine, pins: PinRoutes, describe: Callable[[], WorkerInfo]
 ) -> APIRouter:
     routes = APIRouter()
     registry = CollectorRegistry()
@@ -141,7 +146,7 @@ def _operator_routes(
     @routes.get("/info")
     async def info() -> Response:
         engine.check_alive()
-        return _json(_describe(engine, model, options, publisher))
+        return _json(describe())
 
     @routes.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
@@ -157,7 +162,7 @@ def _operator_routes(
 
 
 def _describe(
-    engine: Engine, model: str, options: WorkerOptions, publisher: Publisher | None
+    engine: Engine, model: str, options: WorkerOptions, publisher: Publisher | None, peers: Peers
 ) -> WorkerInfo:
     return WorkerInfo(
         **msgspec.structs.asdict(engine.scheduler.info()),
@@ -171,5 +176,7 @@ def _describe(
         events_key=publisher.key if publisher else None,
         step_tokens=engine.scheduler.step_tokens,
         max_running=engine.scheduler.max_running,
+        kv_format=peers.kv_format,
+        lists_prefixes=engine.prompts is not None,
         steps=engine.scheduler.steps,
     )

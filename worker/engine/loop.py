@@ -19,6 +19,7 @@ from typing import NamedTuple, cast
 
 from router.protocol.errors import ApiError
 from router.protocol.events import AllBlocksCleared
+from router.protocol.transfer import Prefix
 from router.tokenizer.blocks import pack_tokens
 from worker.engine.generation import Generation
 from worker.engine.runner import CopyFailed, Runner
@@ -29,6 +30,7 @@ from worker.engine.suspects import Suspects
 from worker.kv import events
 from worker.kv.hashing import PageHasher
 from worker.kv.pins import Pin
+from worker.kv.prompts import CachedPrompts
 from worker.settings import WorkerOptions
 
 logger = logging.getLogger(__name__)
@@ -45,6 +47,13 @@ class StartedStep(NamedTuple):
     yielding: list[Generation]
 
 
+class Imported(NamedTuple):
+    """What stands for the writer of pages that came from another worker."""
+
+    prefix: Prefix
+    hasher: PageHasher
+
+
 class Engine:
     """Runs generations on a runner, a step at a time, and owns the scheduler and the pins."""
 
@@ -56,6 +65,7 @@ class Engine:
         self.cache, self.tiers = self.scheduler.cache, self.scheduler.tiers
         self.pins = self.scheduler.pins
         self.pin_quota_tokens = int(self.cache.capacity * options.pin_quota) * options.block_size
+        self.prompts: CachedPrompts | None = None
         self.alive = True
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -85,10 +95,18 @@ class Engine:
         self._report = report
         events.watch(self.scheduler.tables, report, self._contents)
 
+    def remember_prompts(self) -> None:
+        """From now on, `prompts` has the tokens of what is cached."""
+        self.prompts = CachedPrompts(self.tiers, self.scheduler.block_size)
+
     def _contents(self, writer: object, start: int, end: int) -> tuple[list[int], str] | None:
-        assert isinstance(writer, Generation)
+        assert isinstance(writer, Generation | Imported)
         if writer.hasher is not self.hasher:
             return None  # It began before a reset, so no prompt can find its pages.
+        if isinstance(writer, Imported):
+            return memoryview(writer.prefix.tokens).cast("I")[
+                start:end
+            ].tolist(), writer.prefix.salt
         return writer.tokens[start:end].tolist(), writer.salt
 
     def pin(self, tokens: Sequence[int], salt: str) -> Pin:
@@ -138,12 +156,21 @@ class Engine:
         self._arrived.set()
         self.runner.interrupt(generation.received_at)
 
+    def wake(self) -> None:
+        """A transfer has a piece to copy, or has ended."""
+        self._arrived.set()
+        self.runner.interrupt(self.clock())
+
     def cancel(self, generation: Generation) -> None:
         """Stop a generation after the current step. Harmless for one that has ended."""
         generation.done = True
         if generation in self._active:
             self._active.remove(generation)
             self.scheduler.cancel(generation)
+            if self.prompts:
+                self.prompts.remember(
+                    generation.hashes, memoryview(generation.tokens), generation.salt
+                )
 
     async def run(self) -> None:
         """Serve until cancelled or broken."""

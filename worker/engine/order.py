@@ -15,6 +15,8 @@ from worker.kv.tables import PageTables
 LOOK_AHEAD = 64
 MOST_OVERTAKEN = 32
 """No request starts after more than this many that came later."""
+LONG_STEPS = 4
+"""A prompt with more steps than this to go does not fill up one in which another ends."""
 OLDEST_SHARE = 0.25
 """Of each step's prompt tokens, the prompt that started first gets at least this much."""
 
@@ -45,7 +47,7 @@ def next_by_prefix(
 
 def share_tokens(prefilling: list[Sequence], budget: int, by_prefix: bool) -> dict[Sequence, int]:
     """How many of a step's `budget` each prompt gets. They are given in the order they started."""
-    shares = {}
+    shares, yields_token, long_prompt = {}, False, LONG_STEPS * budget
     if by_prefix and len(prefilling) > 1 and budget > 0:
         oldest = prefilling[0]
         shares[oldest] = min(oldest.remaining, ceil(OLDEST_SHARE * budget))
@@ -55,6 +57,9 @@ def share_tokens(prefilling: list[Sequence], budget: int, by_prefix: bool) -> di
         if budget <= 0:
             break
         had = shares.get(sequence, 0)
+        if yields_token and by_prefix and sequence.remaining > long_prompt:
+            break  # To fill the step would only delay a first token.
+        yields_token |= sequence.remaining <= had + budget
         shares[sequence] = min(sequence.remaining, had + budget)
         budget -= shares[sequence] - had
     return shares

@@ -24,6 +24,11 @@ class ModelSpec:
     """The model's own sliding window, if every layer has it."""
     overlaps: bool = False
     """Whether a step may start before the tokens of the one before have been read."""
+    weights: str | None = None
+    """A digest of all that its KV cache depends on. Without one, it swaps no pages with peers."""
+    page_bytes: int = 0
+    link_token: float = 0.0
+    """Where the link to its peers is only emulated: the seconds that a token takes."""
 
 
 class CopyFailed(Exception):

@@ -18,7 +18,7 @@ DISK_COST = 4
 """A page to or from disk takes as much of a step's budget as this many to or from host memory."""
 
 
-class Load(NamedTuple):
+class TierLoad(NamedTuple):
     """What is left to copy to the device of a prefix that is locked in a lower tier."""
 
     tier: Tier
@@ -36,7 +36,7 @@ class Tiers:
         self.caches = {Tier.DEVICE: device} | self.lower
         self.headroom = min(cache.capacity for cache in self.caches.values()) // 4
         """How many of the device's next pages to be allocated are kept free or saved."""
-        self.loads: dict[Sequence, deque[Load]] = {}
+        self.loads: dict[Sequence, deque[TierLoad]] = {}
         """From a sequence's admission until it has computed on what it loaded."""
         self.loaded_pages = 0
         self._device, self._below = device, dict(pairwise(self.caches))
@@ -67,7 +67,7 @@ class Tiers:
         """Begin to fill `pages` from block `start` with what was locked. Returns the end."""
         for tier, anchor in locked.items():
             source = self.lower[tier].pages_to(anchor)[start:]
-            load = Load(tier, anchor, source, pages[start : anchor.end])
+            load = TierLoad(tier, anchor, source, pages[start : anchor.end])
             self.loads.setdefault(sequence, deque()).append(load)
             start = anchor.end
         return start
@@ -123,7 +123,7 @@ class Tiers:
     def _saving(self) -> bool:
         return bool(self.lower) and self._device.allocated >= self._paused_until
 
-    def _load_piece(self, loads: deque[Load]) -> None:
+    def _load_piece(self, loads: deque[TierLoad]) -> None:
         tier, anchor, source, target = loads[0]
         count = self._affordable(tier, len(source))
         self.add_copy(Copy(tier, source[:count], Tier.DEVICE, target[:count]))

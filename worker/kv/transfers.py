@@ -34,6 +34,8 @@ class Transfer:
 
 
 class Planned(NamedTuple):
+    """A piece with its transfer."""
+
     transfer: Transfer
     piece: Piece
 

@@ -9,10 +9,11 @@ import aiohttp
 import msgspec
 
 from router.protocol.usage import whole_number
-from router.scheduling.target import Gauges
+from router.scheduling.target import Connector, Gauges, Role
 from router.tokenizer.dialect import GENERIC, Dialect
 
 Card = dict[str, Any]
+AGENT_PATHS = ("/v1/messages", "/v1/messages/count_tokens", "/v1/responses")
 
 
 class Unwell(Exception):
@@ -63,6 +64,14 @@ class Capabilities:
     generation: str = ""
     handover_bytes: int = 0
     """As in `WorkerInfo`."""
+    short_prefills_first: bool = False
+    connector: Connector | None = None
+    role: Role | None = None
+    """Where the engine itself has one."""
+    lists_prefixes: bool = False
+    """As in `WorkerInfo`."""
+    bootstrap_port: int | None = None
+    """Where an SGLang decode worker meets this prefill worker."""
     ranks: list[Gauges] = field(default_factory=lambda: [Gauges()])
     """One for each data-parallel rank, as each has a cache of its own."""
     counters: dict[int, object] = field(default_factory=dict)
@@ -102,6 +111,15 @@ class Link:
             raise Unwell(f"{path} answered {reply.status}")
         return reply.status, body
 
+    async def post(self, path: str, body: bytes = b"") -> bytes:
+        """For a body that is not JSON. Raises unless the worker takes it."""
+        async with self._session.post(
+            self._url + path, data=body, headers=self._headers, allow_redirects=False
+        ) as reply:
+            if reply.status != 200:
+                raise Unwell(f"{path} answered {reply.status}")
+            return await reply.read()
+
     async def get(self, path: str, payload: Any = None) -> bytes | None:
         """A route's body, or None if the worker has no such route."""
         status, body = await self.call(path, payload)
@@ -134,6 +152,8 @@ class Adapter:
     """Whether it honours `continue_final_message`, and so can take over another's stream."""
     cached_count_flag: ClassVar[str | None] = None
     """The flag without which it does not report cached tokens."""
+    short_first_advice: ClassVar[str | None] = None
+    """How to keep a long prefill from blocking short ones."""
     caches_by_default: ClassVar[bool] = True
 
     def __init__(self, link: Link, cards: list[Card]) -> None:

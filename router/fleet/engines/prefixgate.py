@@ -2,12 +2,10 @@
 
 import msgspec
 
-from router.fleet.engines.base import Adapter, EventSource
+from router.fleet.engines.base import AGENT_PATHS, Adapter, EventSource
 from router.protocol.info import WorkerInfo
-from router.scheduling.target import Gauges
+from router.scheduling.target import Connector, Gauges
 from router.tokenizer.dialect import PREFIXGATE
-
-AGENT_PATHS = ("/v1/messages", "/v1/messages/count_tokens", "/v1/responses")
 
 
 class PrefixgateAdapter(Adapter):
@@ -27,6 +25,9 @@ class PrefixgateAdapter(Adapter):
         capabilities.block_size, capabilities.cache_tokens = info.block_size, info.cache_tokens
         capabilities.lower_tokens = info.lower_tokens
         capabilities.handover_bytes = info.handover_bytes
+        capabilities.short_prefills_first = info.short_prefills_first
+        capabilities.connector = Connector(info.kv_format, True) if info.kv_format else None
+        capabilities.lists_prefixes = info.lists_prefixes
         capabilities.generation = info.generation
         source = info.events and EventSource(info.events, info.events_replay, info.events_key)
         capabilities.events = [source] if source else []

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from router.fleet.engines.base import Adapter, sources_by_rank
-from router.scheduling.target import Gauges
+from router.fleet.engines.base import AGENT_PATHS, Adapter, sources_by_rank
+from router.scheduling.target import Connector, Gauges
 from router.tokenizer.dialect import SGLANG
 
 COUNTERS = ("total_prefill_steps", "decode_moments", "num_used_tokens", "gen_throughput")
@@ -15,6 +15,10 @@ class SglangAdapter(Adapter):
     salts = True
     continues_chats = True
     cached_count_flag = "--enable-cache-report"
+    short_first_advice = (
+        "start it with --schedule-policy=shortest-prefill-first "
+        "--shortest-prefill-aging-factor=0.25"
+    )
 
     async def describe(self) -> None:
         info = await self.link.json("/server_info")
@@ -31,7 +35,16 @@ class SglangAdapter(Adapter):
         # Its cards give the served name where the path should be.
         for model in capabilities.models:
             model.tokenizer = info.get("tokenizer_path") or info.get("model_path") or model.name
-        if info.get("disable_radix_cache"):
+        capabilities.short_prefills_first = info.get("schedule_policy") == "shortest-prefill-first"
+        if (role := info.get("disaggregation_mode")) in ("prefill", "decode"):
+            backend = info.get("disaggregation_transfer_backend")
+            capabilities.role = role
+            capabilities.connector = Connector(f"sglang {backend}", needs_both_roles=True)
+            capabilities.bootstrap_port = info.get("disaggregation_bootstrap_port")
+            capabilities.missing_paths |= {*AGENT_PATHS}  # Only chats and completions are paired.
+        if info.get("disable_radix_cache") and role == "decode":
+            capabilities.lacks.append("--disaggregation-decode-enable-radix-cache")
+        elif info.get("disable_radix_cache"):
             capabilities.lacks.append("a radix cache (drop --disable-radix-cache)")
         if events:
             port, replay = events["endpoint_port_base"], events.get("replay_endpoint_port_base")

@@ -1,7 +1,7 @@
 """vLLM."""
 
 from router.fleet.engines.base import Adapter, EventSource, Unwell
-from router.scheduling.target import Gauges
+from router.scheduling.target import Connector, Gauges
 from router.tokenizer.dialect import VLLM
 
 RUNNING = "vllm:num_requests_running"
@@ -12,6 +12,7 @@ PROMPTED = "vllm:prompt_tokens_total"
 BY_RANK = (RUNNING, WAITING, CACHE_USE, GENERATED, PROMPTED)
 SLEEP = "vllm:engine_sleep_state"
 CACHE_CONFIG = "vllm:cache_config_info"
+NIXL = "vllm:nixl_xfer_time_seconds_count"
 STARTED = "process_start_time_seconds"
 
 
@@ -21,16 +22,23 @@ class VllmAdapter(Adapter):
     salts = True
     continues_chats = True
     cached_count_flag = "--enable-prompt-tokens-details"
+    short_first_advice = (
+        "start it with --long-prefill-token-threshold=2048, and set its short_prefills_first"
+    )
 
     async def describe(self) -> None:
         capabilities = self.capabilities
-        for config, _ in (await self.link.metrics(CACHE_CONFIG))[CACHE_CONFIG][:1]:
+        samples = await self.link.metrics(CACHE_CONFIG, NIXL)
+        for config, _ in samples[CACHE_CONFIG][:1]:
             sizes = {name: int(value) for name, value in config.items() if value.isdecimal()}
             capabilities.block_size = sizes.get("cache_hit_alignment_tokens") or sizes.get(
                 "block_size"
             )
             in_blocks = sizes.get("num_gpu_blocks", 0) * sizes.get("block_size", 0)
             capabilities.cache_tokens = sizes.get("kv_cache_size_tokens") or in_blocks or None
+            if samples[NIXL]:  # The engines compare the rest when they first meet.
+                layout = capabilities.base_model, config.get("cache_dtype"), capabilities.block_size
+                capabilities.connector = Connector(f"vllm {layout}")
             if config.get("enable_prefix_caching") == "False":
                 capabilities.lacks.append("--enable-prefix-caching")
         by_rank = await self.link.json("/kv_event_sources")

@@ -33,6 +33,8 @@ class EmulatedRunner:
             context_tokens=min(profile.context_tokens, profile.cache_tokens),
             cache_tokens=profile.cache_tokens,
             host_tokens=profile.host_tokens,
+            weights=f"emulated {vocabulary}" if profile.link_token else None,
+            link_token=profile.link_token,
             vocabulary=vocabulary,
             end_tokens=frozenset(closers[:1]),
             answer_tokens=ANSWER_TOKENS,

@@ -47,7 +47,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def faster(self, factor: float) -> "Profile":
         times = ["step", "context_token", "decode_sequence", "prefill_token", "attention"]
-        times += ["host_load_token", "disk_load_token"]
+        times += ["host_load_token", "disk_load_token", "link_token"]
         return msgspec.structs.replace(self, **{t: getattr(self, t) / factor for t in times})
 
     def with_link(self, gigabytes_a_second: float) -> "Profile":

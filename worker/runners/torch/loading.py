@@ -1,5 +1,7 @@
 """Loads a Hugging Face model, or says why the worker would compute it wrongly."""
 
+import hashlib
+import json
 from typing import Any
 
 import torch
@@ -66,6 +68,20 @@ def load_module(options: WorkerOptions, device: torch.device) -> Any:
         attn_implementation=ATTENTION,
         trust_remote_code=False,
     ).eval()
+
+
+def fingerprint(module: Any) -> str:
+    """A digest of a model's settings, dtype and weights, whatever its name or its folder."""
+    config = {name: value for name, value in module.config.to_dict().items() if name[0] != "_"}
+    config.pop("transformers_version", None)
+    digest = hashlib.sha256(
+        json.dumps([config, str(module.dtype)], sort_keys=True, default=str).encode()
+    )
+    for parameter in module.parameters():
+        # Hashing every byte would take a minute. Sums of integers are the same on any device.
+        bits = parameter.detach().view(torch.int16)
+        digest.update(bits.sum(-1, dtype=torch.int32).cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def ropes(config: Any) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from worker.runners.torch.attention import PagedBatch
 from worker.runners.torch.cpu import decoder as cpu
 from worker.runners.torch.device import choose_device
 from worker.runners.torch.llama import is_llama_shaped
-from worker.runners.torch.loading import load_module
+from worker.runners.torch.loading import fingerprint, load_module
 from worker.settings import WorkerOptions
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class PagedModel:
         """Checks bring their own `module`, and say whether to take the GPU path on any device."""
         self.device = choose_device(options.device)
         self.module = load_module(options, self.device) if module is None else module
+        self.fingerprint = fingerprint(self.module)
         self._options = options
         kernel = self.device.type == "cuda" if kernel is None else kernel
         self._decoder = self._choose_decoder(kernel, may_take_weights=module is None)

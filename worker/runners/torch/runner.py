@@ -167,6 +167,8 @@ def _spec(
     ends = [end_token, *(named if isinstance(named, list) else [named])]
     return ModelSpec(
         overlaps=overlaps,
+        weights=model.fingerprint,
+        page_bytes=model.store[:, :, : options.block_size].nbytes,
         window=model_window(config),
         context_tokens=options.context_tokens or longest,
         cache_tokens=model.cache_tokens,
