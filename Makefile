@@ -19,8 +19,9 @@ install: $(INSTALLED)
 run: install
 	@exec $(BIN)/prefixgate up $(ARGS)
 
+# Many tests wait on timers, so two processes a core are faster than one.
 test: tools lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=4 --dist=loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -29,7 +30,9 @@ lint: install
 	$(BIN)/lint-imports
 
 # The programs that tests run. All but Redis are optional: without one, its tests skip.
-tools: redis chromium iproute2 nginx promtool kubernetes
+# One at a time, since apt takes a lock.
+tools:
+	@$(MAKE) --jobs=1 --no-print-directory redis chromium iproute2 nginx promtool kubernetes
 
 redis:
 	@if $(call have,redis-server); then :; \
@@ -72,6 +75,6 @@ $(INSTALLED): requirements.txt pyproject.toml | $(BIN)/pip
 	@touch $@
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
-		"prefixgate needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 15) or sys.exit( \
+		"prefixgate needs Python 3.15 or newer. Name one: make PYTHON=python3.15")'
 	$(PYTHON) -m venv .venv

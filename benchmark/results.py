@@ -54,7 +54,7 @@ class Spread:
     p99: float
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread | None":
+    def of(cls, values: Sequence[float]) -> Spread | None:
         if not len(values):
             return None
         return cls(float(np.mean(values)), *np.percentile(values, [50, 90, 99]).tolist())

@@ -22,7 +22,7 @@ class BoundedProtocol(HttpToolsProtocol):
 
     _since_progress = 0
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._since_progress += len(data)
         super().data_received(data)
         if self._since_progress > MOST_HEAD_BYTES:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Self, TypeVar
+from typing import Self
 
 import msgspec
 
@@ -12,8 +12,6 @@ from benchmark.results import Run, Slo, Summary
 
 OURS = "prefix"
 Measure = Callable[[Summary], float | None]
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,9 @@ class Report:
         return msgspec.json.decode(text, type=cls)
 
 
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def grouped[Item, Key: Hashable](
+    items: Iterable[Item], key: Callable[[Item], Key]
+) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

@@ -1,9 +1,10 @@
 """Many runs, on every core: sweeps, and the search for a policy's knee."""
 
 import functools
+import multiprocessing
 import statistics
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from tqdm import tqdm
@@ -46,6 +47,11 @@ class Arm:
         unit = "requests/s" if self.load.rate else "users"
         summary = simulation.summary()
         return Run(workload.name, policy, self.load.level, unit, self.seed, summary, conditions)
+
+
+def process_pool(jobs: int | None) -> Executor:
+    """Forked, so that a workload's file is read once, and may be a pipe."""
+    return ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"))
 
 
 class Experiment:

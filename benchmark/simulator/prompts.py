@@ -15,7 +15,7 @@ class Context(NamedTuple):
     tokens: int = 0
     hashes: bytes = b""
 
-    def plus(self, key: int, tokens: int, block_size: int) -> "Context":
+    def plus(self, key: int, tokens: int, block_size: int) -> Context:
         """A block is named by the part that completes it, and by all the parts before that."""
         identity, total = hash((self.identity, key)) >> 1, self.tokens + tokens
         blocks = np.arange(identity + self.tokens // block_size, identity + total // block_size)

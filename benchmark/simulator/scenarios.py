@@ -186,7 +186,7 @@ def _incidents(random: Random, duration: float) -> tuple[Incident, ...]:
         [["join"], ["leave"], ["fail"], ["slow"], ["slow", "recover"], ["fail", "join"]]
     )
     times = sorted(round(random.uniform(0.2, 0.7) * duration) for _ in kinds)
-    return tuple(map(Incident, kinds, times))
+    return tuple(map(Incident, kinds, times, strict=False))
 
 
 def _between(random: Random, least: int, most: int) -> int:

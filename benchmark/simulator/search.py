@@ -30,7 +30,7 @@ class Score(NamedTuple):
     """Whether it finished requests about as fast as they came, or nearly all in time."""
 
     @classmethod
-    def of(cls, summary: Summary) -> "Score":
+    def of(cls, summary: Summary) -> Score:
         unserved = sum(summary.failures.get(cause, 0) for cause in ("refused", "unfinished"))
         refused = unserved / max(summary.requests, 1)
         kept_up = summary.request_rate >= KEEPING_UP * summary.offered_rate

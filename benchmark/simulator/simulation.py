@@ -1,7 +1,5 @@
 """One run: a workload's clients, the gateways and the workers."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from itertools import count

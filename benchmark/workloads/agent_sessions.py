@@ -25,7 +25,7 @@ class Entry(msgspec.Struct):
     out: Annotated[int, msgspec.Meta(ge=0)] = 0
     think_time: float | None = None
     hash_ids: msgspec.Raw = msgspec.Raw(b"[]")  # Most lie past the cut, and are never decoded.
-    requests: "list[Entry] | None" = None
+    requests: list[Entry] | None = None
 
 
 class Recording(msgspec.Struct):
@@ -55,8 +55,8 @@ class Replay(Sequence[Turn]):
     @overload
     def __getitem__(self, index: int) -> Turn: ...
     @overload
-    def __getitem__(self, index: slice) -> "Replay": ...
-    def __getitem__(self, index: int | slice) -> "Turn | Replay":
+    def __getitem__(self, index: slice) -> Replay: ...
+    def __getitem__(self, index: int | slice) -> Turn | Replay:
         if isinstance(index, slice):
             return Replay(self.steps[index], self.salt)
         step = self.steps[index]

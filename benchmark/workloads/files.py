@@ -8,14 +8,11 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import TextIO
 
 import msgspec
 
 from benchmark.workloads.model import WorkloadError
-
-Record = TypeVar("Record")
-Item = TypeVar("Item")
 
 CHUNK = 1 << 20
 BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
@@ -42,7 +39,9 @@ def located(path: Path, line: int | None = None, record: int | None = None) -> I
         raise WorkloadError(f"{_place(path, line, record)}: {error}") from None
 
 
-def read_json(path: Path, shape: type[Record], make: Callable[[Record], Item]) -> Iterator[Item]:
+def read_json[Record, Item](
+    path: Path, shape: type[Record], make: Callable[[Record], Item]
+) -> Iterator[Item]:
     """What `make` gives for each record of JSON Lines, or of one JSON array."""
     with open_text(path) as file:
         for line, record, value in _values(path, file):
@@ -51,7 +50,7 @@ def read_json(path: Path, shape: type[Record], make: Callable[[Record], Item]) -
             yield item
 
 
-def read_csv(
+def read_csv[Item](
     path: Path, columns: Sequence[str], make: Callable[[Mapping[str, str]], Item]
 ) -> Iterator[Item]:
     """What `make` gives for each row, under a header that must name `columns`."""

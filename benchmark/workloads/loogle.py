@@ -75,5 +75,5 @@ def _pairs(document: Document) -> list[Pair]:
         return [Pair(SUMMARIZE, document.output)] if document.output else []
     try:
         return msgspec.convert(ast.literal_eval(document.qa_pairs), list[Pair])
-    except (SyntaxError, TypeError, ValueError, msgspec.ValidationError):
+    except SyntaxError, TypeError, ValueError, msgspec.ValidationError:
         raise ValueError("qa_pairs is neither a list of Q and A items nor 'none'") from None

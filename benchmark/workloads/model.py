@@ -54,7 +54,7 @@ class Workload:
     block_size: int = 64
     count: int | None = None
     """How many sessions there are, or None if they never run out."""
-    default_load: "Load | None" = None
+    default_load: Load | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Load:
     def level(self) -> float:
         return self.rate or self.concurrency or 0
 
-    def times(self, factor: float) -> "Load":
+    def times(self, factor: float) -> Load:
         if self.rate:
             return Load(self.rate * factor, self.concurrency, self.shape)
         return Load(None, max(round(self.level * factor), 1))

@@ -18,7 +18,7 @@ class Question(NamedTuple):
     answer_tokens: int
 
     @classmethod
-    def of(cls, question: str, answer: str) -> "Question":
+    def of(cls, question: str, answer: str) -> Question:
         return cls(text_part("user", question), count_tokens(answer))
 
 

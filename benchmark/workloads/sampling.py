@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from itertools import accumulate, chain, zip_longest
 from random import Random
-from typing import TypeVar
 
 from benchmark.workloads.options import Order, Popularity
-
-T = TypeVar("T")
 
 
 def around(random: Random, mean: float, spread: float = 0.6) -> float:
@@ -25,7 +22,9 @@ def cumulative_weights(count: int, popularity: Popularity, exponent: float) -> l
     return list(accumulate(rank**-power for rank in range(1, count + 1)))
 
 
-def arrange(groups: Sequence[Sequence[T]], order: Order, shuffle: bool, random: Random) -> list[T]:
+def arrange[T](
+    groups: Sequence[Sequence[T]], order: Order, shuffle: bool, random: Random
+) -> list[T]:
     """A1 A2 B1 B2 when grouped, and A1 B1 A2 B2 otherwise, unless that is then shuffled."""
     if order == "grouped":
         return list(chain.from_iterable(groups))

@@ -1,5 +1,5 @@
 # From the repository's root:  docker build -f deploy/docker/gateway.Dockerfile -t prefixgate-gateway .
-FROM python:3.11-slim-bookworm
+FROM python:3.15-slim
 
 RUN --mount=target=/source --mount=type=cache,target=/root/.cache/pip \
     pip install --constraint /source/requirements.txt "/source[otel]"

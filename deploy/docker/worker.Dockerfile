@@ -1,6 +1,6 @@
 # From the repository's root:  docker build -f deploy/docker/worker.Dockerfile -t prefixgate-worker .
 # torch brings its own CUDA libraries, and the container runtime mounts the driver.
-FROM python:3.11-slim-bookworm
+FROM python:3.15-slim
 
 # Triton compiles C when it first launches a kernel.
 RUN apt-get update \

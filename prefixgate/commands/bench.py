@@ -1,7 +1,5 @@
 """Measure servers under a workload, or fit a worker's timing."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

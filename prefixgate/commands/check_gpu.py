@@ -52,7 +52,7 @@ def run(args: Namespace) -> None:
         raise UserError(f"shape {args.shape} does not fit: {summary(error)}") from error
 
 
-def _check(shape: "Shape", module: Any) -> None:
+def _check(shape: Shape, module: Any) -> None:
     from worker.runners.torch.checks.accuracy import checks
 
     print(f"\n{'Against the plain path':36}{'error':>9}{'limit':>9}")
@@ -65,7 +65,7 @@ def _check(shape: "Shape", module: Any) -> None:
         raise UserError("the GPU path disagrees with the plain one")
 
 
-def _report_cache(shape: "Shape", module: Any) -> None:
+def _report_cache(shape: Shape, module: Any) -> None:
     import torch
 
     from worker.runners.torch.model import PagedModel
@@ -78,7 +78,7 @@ def _report_cache(shape: "Shape", module: Any) -> None:
         print(f"\nA cache sized from memory: {model.cache_tokens:,} tokens, {free:.1f} GiB left")
 
 
-def _time_serving(shape: "Shape", module: Any) -> None:
+def _time_serving(shape: Shape, module: Any) -> None:
     from worker.runners.torch.checks.serving import serve_cases
 
     _free_memory()
@@ -88,7 +88,7 @@ def _time_serving(shape: "Shape", module: Any) -> None:
         print(f"{case:36}{rate:12,.1f}{seconds * 1000:12,.1f}", flush=True)
 
 
-def _time_steps(shape: "Shape", module: Any) -> None:
+def _time_steps(shape: Shape, module: Any) -> None:
     from worker.runners.torch.checks import speed
 
     _free_memory()

@@ -1,7 +1,5 @@
 """What `bench` and `simulate` share: the flags that describe an experiment, and its report."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace

@@ -1,7 +1,5 @@
 """Compare routing policies on simulated workers."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -71,9 +69,7 @@ def incident(text: str) -> Incident:
 
 
 def run(args: Namespace) -> None:
-    from concurrent.futures import ProcessPoolExecutor
-
-    from benchmark.simulator.experiment import Experiment
+    from benchmark.simulator.experiment import Experiment, process_pool
 
     if args.search:
         _search(args)
@@ -82,7 +78,7 @@ def run(args: Namespace) -> None:
     policies = _policies(args.policy or (["prefix"] if in_suite else USUAL_POLICIES))
     seeds = range(args.seed, args.seed + (args.seeds or (5 if in_suite else 3)))
     notes: list[str] = []
-    with lab.workload_errors(), ProcessPoolExecutor(args.jobs) as pool:
+    with lab.workload_errors(), process_pool(args.jobs) as pool:
         experiment = Experiment(pool, seeds)
         with experiment.progress:
             runs = (_suite if in_suite else _sweep)(experiment, args, policies, notes)
@@ -90,14 +86,13 @@ def run(args: Namespace) -> None:
 
 
 def _search(args: Namespace) -> None:
-    from concurrent.futures import ProcessPoolExecutor
-
+    from benchmark.simulator.experiment import process_pool
     from benchmark.simulator.search import describe, search
 
     if args.suite is not None or args.knee or args.json or args.html or args.plot:
         raise UserError("--search draws its own fleets and traffic, and prints its own report")
     policies = _policies(args.policy or ["prefix"])
-    with ProcessPoolExecutor(args.jobs) as pool:
+    with process_pool(args.jobs) as pool:
         results = search(pool, policies, range(args.seed, args.seed + args.search))
     print(describe(results, policies))
 

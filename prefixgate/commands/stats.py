@@ -1,7 +1,5 @@
 """Sum up the usage log, by GPU type, provider, tenant or the like."""
 
-from __future__ import annotations
-
 import csv
 import json
 import os

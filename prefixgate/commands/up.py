@@ -1,7 +1,5 @@
 """Run a gateway and local workers, in one command."""
 
-from __future__ import annotations
-
 import os
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING

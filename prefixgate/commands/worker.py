@@ -1,7 +1,5 @@
 """Run one model server with a prefix cache."""
 
-from __future__ import annotations
-
 import os
 import re
 from argparse import ArgumentParser, Namespace

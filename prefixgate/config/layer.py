@@ -17,7 +17,7 @@ class Layer:
         self.values = _merged(self.values, value)
         self.origins.update({tuple(keys[:depth]): origin for depth in range(1, len(keys) + 1)})
 
-    def under(self, other: "Layer") -> "Layer":
+    def under(self, other: Layer) -> Layer:
         """`other` wins key by key. A list is replaced whole."""
         kept = {
             path: origin

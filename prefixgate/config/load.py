@@ -1,7 +1,7 @@
 """Builds validated settings: flags over the environment over the file over the defaults."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,8 +12,6 @@ from prefixgate.config.schema import fields, is_list
 from prefixgate.config.yaml_file import read_yaml
 from prefixgate.errors import UserError
 from router.settings.gateway import Settings
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 def load_settings(
@@ -30,7 +28,7 @@ def config_file(flag: str | None, environ: Mapping[str, str]) -> str | None:
     return flag or environ.get(CONFIG_VARIABLE)
 
 
-def load_options(model: type[Model], flags: Mapping[str, object]) -> Model:
+def load_options[Model: BaseModel](model: type[Model], flags: Mapping[str, object]) -> Model:
     """Validate the options of a command that takes only flags."""
     return _validate(model, _read_flags(flags))
 
@@ -43,7 +41,7 @@ def _read_flags(flags: Mapping[str, object]) -> Layer:
     return layer
 
 
-def _validate(model: type[Model], layer: Layer) -> Model:
+def _validate[Model: BaseModel](model: type[Model], layer: Layer) -> Model:
     try:
         return model.model_validate(_without_bare_headings(model, layer.values))
     except ValidationError as invalid:

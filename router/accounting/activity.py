@@ -43,7 +43,7 @@ class Period(msgspec.Struct):
     def tally(self, worker: str) -> Tally:
         return self.workers.get(worker) or self.workers.setdefault(worker, Tally())
 
-    def add(self, other: "Period") -> None:
+    def add(self, other: Period) -> None:
         for worker, tally in other.workers.items():
             self.tally(worker).add(tally)
         for bucket, count in other.ttfts.items():

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from io import BufferedIOBase
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 
@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 AGE_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 NOT_A_RECORD = (msgspec.DecodeError, UnicodeError, RecursionError)
 STDIN = Path("-")
-
-Shape = TypeVar("Shape", bound=Record)
 
 
 class UnreadableLog(Exception):
@@ -43,12 +41,12 @@ def parse_moment(text: str) -> datetime:
         if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", text.strip()):
             return datetime.now(UTC) - timedelta(**{AGE_UNITS[age[2]]: float(age[1])})
         moment = datetime.fromisoformat(text.strip())
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise ValueError("should be an age, as 90m or 7d, or a time, as 2027-01-31T09:00") from None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def read_records(
+def read_records[Shape: Record](
     paths: Iterable[Path],
     shape: type[Shape],
     since: datetime | None = None,
@@ -89,7 +87,9 @@ def _open(file: Path) -> BufferedIOBase:
     return open(sys.stdin.fileno() if file == STDIN else file, "rb")
 
 
-def _read(file: Path, shape: type[Shape], complaints: list[_Complaint]) -> Iterator[Shape]:
+def _read[Shape: Record](
+    file: Path, shape: type[Shape], complaints: list[_Complaint]
+) -> Iterator[Shape]:
     decode = msgspec.json.Decoder(shape).decode
     skipped, first_problem = 0, ""
     with _open(file) as lines:

@@ -39,11 +39,11 @@ class Figures(NamedTuple):
 @dataclass(slots=True)
 class _Group:
     tally: Tally = field(default_factory=Tally)
-    ttfts: "array[float]" = field(default_factory=lambda: array("d"))
+    ttfts: array[float] = field(default_factory=lambda: array("d"))
     busy: defaultdict[_Worker, float] = field(default_factory=lambda: defaultdict(float))
     """The seconds that its requests spent on each worker."""
 
-    def merge(self, other: "_Group") -> None:
+    def merge(self, other: _Group) -> None:
         self.tally.add(other.tally)
         self.ttfts += other.ttfts
         for worker, seconds in other.busy.items():
@@ -54,15 +54,15 @@ class _Group:
 class _Service:
     """When each of one worker's requests began and ended."""
 
-    starts: "array[float]" = field(default_factory=lambda: array("d"))
-    ends: "array[float]" = field(default_factory=lambda: array("d"))
+    starts: array[float] = field(default_factory=lambda: array("d"))
+    ends: array[float] = field(default_factory=lambda: array("d"))
 
     def hours_a_second(self) -> float:
         """Its busy hours, shared out over each second that a request spent on it."""
         starts, ends = sorted(self.starts), sorted(self.ends)
         # Where the nth end comes before start n + 1, all that had begun have ended.
         idle = sum(start - end for start, end in zip(starts[1:], ends, strict=False) if start > end)
-        spent = sum(map(sub, ends, starts))
+        spent = sum(map(sub, ends, starts, strict=False))
         return (ends[-1] - starts[0] - idle) / 3600 / spent if spent else 0.0
 
 

@@ -42,7 +42,7 @@ class Tally(msgspec.Struct, array_like=True):
         else:
             self.cached += record.cached_tokens
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: Tally) -> None:
         self.requests += other.requests
         self.failed += other.failed
         self.prompt += other.prompt

@@ -193,7 +193,7 @@ class ChatEditor(AnswerEditor):
             return self._last_events()
         try:
             chunk = msgspec.json.decode(data, type=Fields)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return event
         return self._rewrite_chunk(chunk, event)
 

@@ -38,7 +38,7 @@ class Asked(msgspec.Struct, frozen=True):
 class Translation(NamedTuple):
     """A request in another API, with the codec that answers it in its own."""
 
-    codec: "Codec"
+    codec: Codec
     fields: Fields
 
 

@@ -85,7 +85,7 @@ class Transcript:
         try:
             for data in filter(None, map(event_data, split_events(events))):
                 self._add_chunk(_decode_chunk(data))
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             self.open = False
 
     def _add_chunk(self, chunk: _Chunk) -> None:
@@ -159,7 +159,7 @@ class Splicer:
                 continue
             delta.pop("role", None)
             if self._overlap and isinstance(text := delta.get("content"), str):
-                repeated = len(list(takewhile(bool, map(eq, self._overlap, text))))
+                repeated = len(list(takewhile(bool, map(eq, self._overlap, text, strict=False))))
                 delta["content"] = text[repeated:]
                 self._overlap = "" if text[repeated:] else self._overlap[repeated:]
 

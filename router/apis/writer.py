@@ -33,7 +33,7 @@ class Block:
         """A call's, once they are a whole JSON object."""
         try:
             return msgspec.json.decode(self.text, type=Fields)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return None
 
 

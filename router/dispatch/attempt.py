@@ -283,7 +283,7 @@ class Attempt:
             try:
                 async with asyncio.timeout(0.05):
                     await self._response.content.read()
-            except (TimeoutError, aiohttp.ClientError):
+            except TimeoutError, aiohttp.ClientError:
                 pass  # The answer is whole; only the connection is lost.
 
 

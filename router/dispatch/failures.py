@@ -19,7 +19,7 @@ class WorkersError(ApiError):
     def __init__(self, reply: Reply) -> None:
         try:
             payload = msgspec.json.decode(reply.body)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             payload = reply.body[:LONGEST_MESSAGE].decode(errors="replace")
         told = workers_error(payload, reply.status)
         super().__init__(reply.status, told.message, code=told.code)

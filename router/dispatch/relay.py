@@ -13,9 +13,9 @@ from router.protocol.errors import ClientLeft
 
 
 class Watcher(Protocol):
-    def watch(self, relay: "Relay") -> None: ...
+    def watch(self, relay: Relay) -> None: ...
 
-    def forget(self, relay: "Relay") -> None: ...
+    def forget(self, relay: Relay) -> None: ...
 
 
 class Relay:
@@ -32,7 +32,7 @@ class Relay:
         self._scope = asyncio.timeout(None)
         self._failure: WorkerFailed | None = None
 
-    async def run(self, client: Client | None, beside: "Relay | None" = None) -> None:
+    async def run(self, client: Client | None, beside: Relay | None = None) -> None:
         """Without a `client`, the answer is dropped. Raises `WorkerFailed` or `ClientLeft`.
 
         `beside` is a prefill step that must run at the same time. Its failure ends this one.
@@ -60,7 +60,7 @@ class Relay:
             if not attempt.reservation.job.answers:
                 attempt.request.pool.release(attempt.reservation, attempt.counts)
 
-    async def _run_beside(self, prefill: "Relay") -> None:
+    async def _run_beside(self, prefill: Relay) -> None:
         try:
             await prefill.run(None)
         except WorkerFailed as failure:

@@ -43,7 +43,7 @@ async def send_canary(fleet: Fleet, worker: Worker, target: Target) -> int | Non
                 break
     except Unwell:
         return 500
-    except (aiohttp.ClientError, OSError):
+    except aiohttp.ClientError, OSError:
         return None
     return status
 

@@ -1,8 +1,8 @@
 """Compressed request bodies. None is unpacked past the limit on a body's size."""
 
+import io
 import zlib
-
-import zstandard
+from compression import zstd
 
 from router.protocol.errors import ApiError, body_too_large
 
@@ -16,7 +16,7 @@ def decompress(body: bytes, encoding: str, limit: int) -> bytes:
         raise ApiError(415, message, code="unsupported_encoding")
     try:
         plain = _UNPACKERS[encoding](body, limit + 1)
-    except (zlib.error, zstandard.ZstdError) as error:
+    except (zlib.error, zstd.ZstdError, EOFError) as error:
         message = f"The request body is not valid {encoding}: {error}"
         raise ApiError(400, message, code="invalid_encoding") from None
     if len(plain) > limit:
@@ -33,7 +33,8 @@ def _gzip(body: bytes, most: int) -> bytes:
 
 
 def _zstd(body: bytes, most: int) -> bytes:
-    return zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read(most)
+    with zstd.ZstdFile(io.BytesIO(body)) as file:
+        return file.read(most)
 
 
 _UNPACKERS = {"gzip": _gzip, "zstd": _zstd}

@@ -1,7 +1,5 @@
 """What the tree is made of: nodes, and each worker's entry in them. Sizes are in blocks."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Self

@@ -5,8 +5,6 @@ included. Eviction is LRU by the time of release, tail first, and blocks in use 
 Sizes and depths are counted in blocks.
 """
 
-from __future__ import annotations
-
 from router.index.entries import Entry, Node, PrefixLock, Shelf
 from router.protocol.events import Tier
 from router.tokenizer.blocks import HASH_BYTES, count_blocks, cut_blocks

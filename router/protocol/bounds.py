@@ -7,7 +7,7 @@ before it is parsed.
 import asyncio
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -37,8 +37,6 @@ _PIECE = 2**18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{[:,'))
 _CONTAINERS = frozenset({dict, list})
 _find_media = re.compile(rb'"data(?::[\w/+.\\-]{1,64};base64,|"\s{0,8}:\s{0,8}")').search
-
-T = TypeVar("T")
 
 
 class Parsed(NamedTuple):
@@ -71,7 +69,7 @@ def text_bytes(body: bytes) -> int:
     return size
 
 
-async def in_thread_if(heavy: bool, work: Callable[..., T], *arguments: Any) -> T:
+async def in_thread_if[T](heavy: bool, work: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.to_thread(work, *arguments) if heavy else work(*arguments)
 
 

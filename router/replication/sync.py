@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Awaitable
 from itertools import islice
-from typing import TypeVar
 
 from router.replication import snapshot
 from router.replication.replica import Replica
@@ -20,7 +19,6 @@ from router.settings.gateway import RedisSettings
 from router.waiting import is_cancelled
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 LONE_INTERVAL = 0.25
 SAVE_INTERVAL = 1.0
@@ -80,7 +78,7 @@ class Sync:
             await self.step()
         await self.store.close()
 
-    async def _in_time(self, call: Awaitable[T]) -> T:
+    async def _in_time[T](self, call: Awaitable[T]) -> T:
         async with asyncio.timeout(self._settings.timeout):
             return await call
 

@@ -16,7 +16,7 @@ class Progress(NamedTuple):
     tokens: float = 0.0
     attention: float = 0.0
 
-    def plus(self, more: "Progress") -> "Progress":
+    def plus(self, more: Progress) -> Progress:
         return Progress(self.tokens + more.tokens, self.attention + more.attention)
 
 

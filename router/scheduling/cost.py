@@ -37,7 +37,7 @@ class Effort(NamedTuple):
     """Steps, times the tokens of running requests that each one reads."""
 
     @classmethod
-    def of_prefill(cls, cached: int, tokens: int) -> "Effort":
+    def of_prefill(cls, cached: int, tokens: int) -> Effort:
         return cls(tokens - cached, (tokens - cached) * (tokens + cached) / 2)
 
 
@@ -68,7 +68,7 @@ class CostModel:
         return self.token, self.attention, self.step, self.read
 
     def seconds(self, effort: Effort) -> float:
-        return float(sum(map(mul, self.prices, effort)))
+        return float(sum(map(mul, self.prices, effort, strict=True)))
 
     def prefill(self, cached: int, tokens: int) -> float:
         return (tokens - cached) * (self.token + self.attention * (tokens + cached) / 2)
@@ -76,7 +76,7 @@ class CostModel:
     def step_time(self, context: float) -> float:
         return self.step + self.read * context
 
-    def approach(self, other: "CostModel", share: float) -> None:
+    def approach(self, other: CostModel, share: float) -> None:
         """Move `share` of the way to another's prices, by ratio."""
         self.token, self.attention, self.step, self.read = [
             own * (theirs / own) ** share
@@ -105,7 +105,7 @@ class CostEstimator:
 
     def learn(self, sample: SpeedSample) -> None:
         model, (effort, seconds, blur, queued, streamed) = self.model, sample
-        parts = list(map(mul, model.prices, effort))
+        parts = list(map(mul, model.prices, effort, strict=True))
         jitter = self._queue_jitter(sum(parts), seconds) if queued else CLOCK_NOISE
         noise = (STREAM_NOISE if streamed else SAMPLE_NOISE) ** 2
         noise += (jitter**2 + blur**2) / sum(parts) ** 2
@@ -113,16 +113,16 @@ class CostEstimator:
         # The filter is linear only near its estimate, so after a long move it looks again.
         for _ in range(8):
             shares, expected = _shares([p * math.exp(m) for p, m in zip(parts, moves, strict=True)])
-            spread = [sum(map(mul, row, shares)) for row in self._covariance]
-            variance = sum(map(mul, spread, shares)) + noise
-            error = math.log(seconds / expected) + sum(map(mul, shares, moves))
+            spread = [sum(map(mul, row, shares, strict=True)) for row in self._covariance]
+            variance = sum(map(mul, spread, shares, strict=True)) + noise
+            error = math.log(seconds / expected) + sum(map(mul, shares, moves, strict=True))
             limit = OUTLIER * math.sqrt(variance)
             gain = min(max(error, -limit), limit) / variance
             earlier, moves = moves, [gain * each for each in spread]
             if math.dist(earlier, moves) < 0.2:
                 break
         model.token, model.attention, model.step, model.read = map(
-            mul, model.prices, map(math.exp, moves)
+            mul, model.prices, map(math.exp, moves), strict=True
         )
         self._covariance = [
             [cell - own * other / variance + DRIFT for cell, other in zip(row, spread, strict=True)]
@@ -148,9 +148,11 @@ class CostEstimator:
         """The time to compute a prompt, or zero while the samples say too little of it."""
         if not tokens:
             return 0.0
-        shares, seconds = _shares(list(map(mul, self.model.prices, Effort.of_prefill(0, tokens))))
-        spread = [sum(map(mul, row, shares)) for row in self._covariance]
-        return seconds if sum(map(mul, spread, shares)) < KNOWN_VARIANCE else 0.0
+        shares, seconds = _shares(
+            list(map(mul, self.model.prices, Effort.of_prefill(0, tokens), strict=True))
+        )
+        spread = [sum(map(mul, row, shares, strict=True)) for row in self._covariance]
+        return seconds if sum(map(mul, spread, shares, strict=True)) < KNOWN_VARIANCE else 0.0
 
 
 def _shares(parts: list[float]) -> tuple[list[float], float]:

@@ -102,7 +102,7 @@ class Start(NamedTuple):
     reason: str = "policy"
     source: tuple[Target, int] | None = None
     """A worker to pull the prefix from, and the tokens that it has."""
-    prefill: "Start | None" = None
+    prefill: Start | None = None
     """Where the prompt is computed, if not on `target`."""
 
 

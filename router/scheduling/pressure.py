@@ -63,14 +63,14 @@ class Pressure:
 
     def found_evicted(self) -> None:
         """Called for an arrival that only its whole prompt has shown to be `evicted`."""
-        self._sums = list(map(add, self._sums, Demand(evicted=1)))
+        self._sums = list(map(add, self._sums, Demand(evicted=1), strict=True))
 
     def recomputed(self, effort: Effort) -> None:
         """Called when a request starts on a worker that holds less of it than another.
 
         That raises the price of GPU time, or a fleet near capacity would spill more and more.
         """
-        self._sums = list(map(add, self._sums, (0, 0, 0, *effort)))
+        self._sums = list(map(add, self._sums, (0, 0, 0, *effort), strict=True))
 
     def demand(self, now: float) -> Demand:
         """Through this gateway."""

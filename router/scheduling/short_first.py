@@ -72,7 +72,7 @@ class ShortFirstBacklog(Backlog):
         later = [each for each in self._prefills if each.through > through]
         overtaken = [each for each in earlier if each.tokens_left > own.work.tokens]
         for each in later:
-            if each.work.tokens >= own.work.tokens:
+            if CLEARLY_SHORTER * each.work.tokens >= own.work.tokens:
                 each.left = 1.0  # It was behind this one, however fast they were taken to go.
         self._keep(overtaken + later, cost, now)
         return not overtaken

@@ -54,7 +54,7 @@ class Gauges(NamedTuple):
     """The share of its KV cache that running requests have locked."""
 
     @classmethod
-    def read(cls, running: object, waiting: object, cache_use: object = 0) -> "Gauges":
+    def read(cls, running: object, waiting: object, cache_use: object = 0) -> Gauges:
         """From an engine's own figures. One that makes no sense, such as NaN, counts as zero."""
         first, second, share = (
             value if isinstance(value, int | float) and 0 <= value < 1e9 else 0
@@ -63,7 +63,7 @@ class Gauges(NamedTuple):
         return cls(int(first), int(second), min(share, 1))
 
     @classmethod
-    def of(cls, info: CacheInfo) -> "Gauges":
+    def of(cls, info: CacheInfo) -> Gauges:
         return cls(info.running, info.waiting, info.used_tokens / max(info.cache_tokens, 1))
 
 
@@ -143,12 +143,12 @@ class Target:
         """The part of the device's cache that no running request has locked."""
         return self.shelf.device - self.shelf.claimed - self.foreign_blocks
 
-    def can_send_to(self, other: "Target") -> bool:
+    def can_send_to(self, other: Target) -> bool:
         return (
             other is not self and self.connector is not None and self.connector == other.connector
         )
 
-    def serves_cache_to(self, other: "Target") -> bool:
+    def serves_cache_to(self, other: Target) -> bool:
         return (
             self.connector is not None and self.connector.serves_cache and self.can_send_to(other)
         )

@@ -44,7 +44,7 @@ class Traits(Section):
 
     def at(
         self, url: str, name: str | None = None, labels: dict[str, str] | None = None
-    ) -> "WorkerSettings":
+    ) -> WorkerSettings:
         """One such worker. Its own labels win over `labels`."""
         traits = {field: getattr(self, field) for field in Traits.model_fields}
         traits["labels"] = (labels or {}) | self.labels

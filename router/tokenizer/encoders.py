@@ -1,7 +1,5 @@
 """Turning a stretch of a prompt's bytes into packed tokens."""
 
-from __future__ import annotations
-
 from hashlib import sha256
 from typing import TYPE_CHECKING, Protocol
 

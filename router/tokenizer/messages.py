@@ -127,7 +127,7 @@ def _parsed(function: dict[str, Any]) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = msgspec.json.decode(arguments)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             arguments = None
     return function | {"arguments": arguments if isinstance(arguments, dict) else {}}
 

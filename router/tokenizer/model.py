@@ -1,7 +1,5 @@
 """A model's tokenizer and chat template, paying only for text that is new."""
 
-from __future__ import annotations
-
 import sys
 from array import array
 from hashlib import sha256

@@ -144,7 +144,7 @@ class PromptReader:
     def _source(self, fields: Fields, chat: bool) -> _Source:
         try:
             return self._chat(fields) if chat else self._completion(fields)
-        except (ApiError, UnicodeEncodeError, RecursionError):
+        except ApiError, UnicodeEncodeError, RecursionError:
             return _Source(b"")  # Not even text: broken Unicode, or nesting without end.
 
     def _chat(self, fields: Fields) -> _Source:
@@ -186,6 +186,6 @@ def _token_ids(prompt: Any) -> _Source:
     try:
         if isinstance(prompt, list):
             return _Source(pack_tokens(prompt), exact=True)
-    except (TypeError, OverflowError):
+    except TypeError, OverflowError:
         pass
     return _Source(canonical_value(prompt))

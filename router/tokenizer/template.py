@@ -1,7 +1,5 @@
 """Rendering a chat request with the model's own template."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

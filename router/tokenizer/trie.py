@@ -1,7 +1,5 @@
 """The path-compressed trie of block hashes under the gateway's tree and the worker's cache."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Self
 

@@ -4,8 +4,6 @@ Such a tokenizer splits text into words with a regular expression and encodes ea
 Most of its time goes into tracking where each byte came from, which routing does not need.
 """
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from typing import TYPE_CHECKING, Self

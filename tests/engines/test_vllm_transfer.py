@@ -20,7 +20,11 @@ pytestmark = pytest.mark.skipif(len(URLS) != 2, reason="VLLM_NIXL_URLS is not se
 async def transfers(url):
     async with httpx.AsyncClient() as http:
         lines = (await http.get(f"{url}/metrics")).text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:nixl_xfer_time_seconds_count"))
+    return sum(
+        float(line.split()[-1])
+        for line in lines
+        if line.startswith("vllm:nixl_xfer_time_seconds_count")
+    )
 
 
 def fresh_chat():
@@ -54,6 +58,8 @@ async def test_a_prefix_that_the_other_worker_holds_is_pulled_and_counts_as_cach
     async with gateway(*with_roles(*URLS), policy="least-load") as front:
         async with httpx.AsyncClient(timeout=60) as http:
             text, _ = said(await http.post(f"{URLS[0]}/v1/chat/completions", json=body))
-        chunks = [chunk async for chunk in await front.openai.chat.completions.create(**body, stream=True)]
+        chunks = [
+            chunk async for chunk in await front.openai.chat.completions.create(**body, stream=True)
+        ]
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
         assert chunks[-1].usage.prefix_cached_tokens >= 384

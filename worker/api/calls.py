@@ -136,7 +136,7 @@ class CallReader:
         try:
             _, end = json.JSONDecoder().raw_decode(self._held, start)
             name, arguments = _read(self._held[start:end], named[1] if named else None)
-        except (ValueError, msgspec.DecodeError, RecursionError):
+        except ValueError, msgspec.DecodeError, RecursionError:
             return None
         if name not in self._functions or not arguments.startswith("{"):
             return None

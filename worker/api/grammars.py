@@ -1,7 +1,5 @@
 """Holds an answer to a JSON schema, or to a call of a tool, with llguidance."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor

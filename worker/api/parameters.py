@@ -1,7 +1,7 @@
 """What a request may ask of the worker, and what it may not."""
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -17,7 +17,6 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 StopText = Annotated[str, Meta(max_length=1024)]
-Shape = TypeVar("Shape")
 
 
 class StreamOptions(msgspec.Struct):
@@ -193,7 +192,7 @@ def unsupported(param: str, what: str) -> ApiError:
     return ApiError(400, message, code="unsupported_parameter", param=param)
 
 
-def read(fields: Fields, shape: type[Shape]) -> Shape:
+def read[Shape](fields: Fields, shape: type[Shape]) -> Shape:
     """Check a request's fields against `shape`. A null stands for the default."""
     given = {name: value for name, value in fields.items() if value is not None}
     for name, harmless in _UNSUPPORTED.items():

@@ -9,7 +9,6 @@ import hmac
 import logging
 from collections import deque
 from collections.abc import Iterator
-from typing import TypeVar
 
 import aiohttp
 import msgspec
@@ -34,7 +33,6 @@ logger = logging.getLogger(__name__)
 PIECES_IN_FLIGHT = 8
 MSGPACK = (b"content-type", b"application/msgpack")
 PULL_ERRORS = (aiohttp.ClientError, OSError, EOFError, ValueError)
-Body = TypeVar("Body")
 
 
 class _Pieces:
@@ -211,7 +209,7 @@ class _Endpoint:
             pass
 
 
-def _decode(body: bytes, kind: type[Body]) -> Body:
+def _decode[Body](body: bytes, kind: type[Body]) -> Body:
     try:
         return msgspec.msgpack.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

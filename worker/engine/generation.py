@@ -1,7 +1,5 @@
 """One choice of one request: its tokens, its text, and when it stops."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field

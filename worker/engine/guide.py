@@ -1,7 +1,5 @@
 """Constrained decoding: which tokens a grammar allows next."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 

@@ -5,8 +5,6 @@ the trie. A page enters the trie only once it is full and computed. Trie pages t
 sequence has locked are evicted in LRU order of their release, tail first.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Protocol, Self

@@ -13,7 +13,7 @@ class Piece:
 
     start: int
     end: int
-    on_done: Callable[["Piece", bool], None]
+    on_done: Callable[[Piece, bool], None]
     """Told whether it was copied, once the step that copied it has ended."""
     data: bytes | memoryview = b""
     """Its pages. They stay empty where no model runs."""

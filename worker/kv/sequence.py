@@ -1,7 +1,5 @@
 """One request's progress through the scheduler."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 

@@ -38,7 +38,7 @@ class Quote(NamedTuple):
     """Before its own prefill: for a transfer, and for a remote prefill."""
     source: tuple[Target, int] | None = None
     """As in `Start`."""
-    remote: "Quote | None" = None
+    remote: Quote | None = None
     """For the worker that would compute its prompt."""
 
 

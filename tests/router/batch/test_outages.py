@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import gzip
+import io
 import sqlite3
 from pathlib import Path
 
@@ -97,7 +98,7 @@ async def test_an_input_that_is_overwritten_stops_the_batch(tmp_path, monkeypatc
         return await worker.answer(request, body)
 
     monkeypatch.setattr("router.frontends.batch.runner.MOST_OPEN", 1)
-    lines = [request(str(number), "long " * 4000) for number in range(10)]
+    lines = [request(str(number), "long " * (io.DEFAULT_BUFFER_SIZE // 4)) for number in range(10)]
     async with MockWorker(overwriting) as worker, gateway(worker) as front:
         with pytest.raises((ApiError, ExceptionGroup)) as caught:
             await run(front, tmp_path, lines, sort=False)

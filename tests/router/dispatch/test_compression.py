@@ -2,14 +2,13 @@
 
 import gzip
 import json
-
-import zstandard
+from compression import zstd
 
 from tests.mocks import MockWorker, chat, gateway
 
 LIMIT = 100_000
 BODY = json.dumps(chat("é " * 5000)).encode()
-PACKERS = {"gzip": gzip.compress, "zstd": zstandard.compress}
+PACKERS = {"gzip": gzip.compress, "zstd": zstd.compress}
 
 
 async def send(front, body, encoding):
@@ -18,7 +17,7 @@ async def send(front, body, encoding):
 
 
 async def test_a_body_up_to_the_limit_reaches_the_worker_unpacked():
-    frames = zstandard.compress(BODY[:99]) + zstandard.compress(BODY[99:])
+    frames = zstd.compress(BODY[:99]) + zstd.compress(BODY[99:])
     bodies = [(pack(BODY.ljust(LIMIT)), name.upper()) for name, pack in PACKERS.items()]
     async with MockWorker() as worker, gateway(worker, limits={"body_bytes": LIMIT}) as front:
         for body, encoding in [*bodies, (frames, "zstd"), (BODY, "identity")]:

@@ -45,12 +45,12 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         if not (self.step or self.context_token or self.decode_sequence):
             raise ValueError("a decoding step must take some time")
 
-    def faster(self, factor: float) -> "Profile":
+    def faster(self, factor: float) -> Profile:
         times = ["step", "context_token", "decode_sequence", "prefill_token", "attention"]
         times += ["host_load_token", "disk_load_token", "link_token"]
         return msgspec.structs.replace(self, **{t: getattr(self, t) / factor for t in times})
 
-    def with_link(self, gigabytes_a_second: float) -> "Profile":
+    def with_link(self, gigabytes_a_second: float) -> Profile:
         seconds = self.token_bytes / (gigabytes_a_second * 1e9)
         return msgspec.structs.replace(self, link_token=seconds)
 

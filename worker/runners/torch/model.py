@@ -95,7 +95,7 @@ class PagedModel:
         shape = (config.num_hidden_layers, 2, slots, heads, head_size)
         return torch.empty(shape, dtype=self.module.dtype, device=self.device)
 
-    def _kernel_steps(self, store: Tensor) -> "KernelSteps":
+    def _kernel_steps(self, store: Tensor) -> KernelSteps:
         from worker.runners.torch.gpu.steps import KernelSteps
 
         return KernelSteps(self.module, self._logits, store, self._options)

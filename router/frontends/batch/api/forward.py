@@ -25,7 +25,7 @@ async def forward(session: aiohttp.ClientSession, owner: str, request: Request, 
             data=request.stream() if request.method == "POST" else None,
             allow_redirects=False,  # The client's key goes to the owner and nowhere else.
         )
-    except (aiohttp.ClientError, TimeoutError):
+    except aiohttp.ClientError, TimeoutError:
         message = "The gateway that keeps files and batches does not answer."
         raise ApiError(503, message, code="owner_unavailable", retry_after=1) from None
     async with answer:

@@ -9,7 +9,7 @@ from starlette.responses import FileResponse, Response
 
 from router.frontends.batch.api.objects import Batch, BatchRequest, File
 from router.frontends.batch.api.runs import BatchRuns
-from router.frontends.batch.api.store import STORAGE_ERRORS, Record, Store
+from router.frontends.batch.api.store import STORAGE_ERRORS, Store
 from router.frontends.batch.api.upload import upload
 from router.protocol.asgi import read_body
 from router.protocol.errors import ApiError
@@ -66,7 +66,7 @@ class Routes:
                 return self._cancel(store.get(Batch, tenant, id))
         raise ApiError(404, f"There is no route for {request.method} {path[:200]}.")
 
-    def _page(
+    def _page[Record: (File, Batch)](
         self, kind: type[Record], tenant: str, request: Request, default_limit: int
     ) -> tuple[list[Record], bool]:
         query = msgspec.convert(dict(request.query_params), Query, strict=False)

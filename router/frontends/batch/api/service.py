@@ -53,7 +53,7 @@ class BatchApi:
             await self._serve(Request(scope, receive), send)
         except ApiError as error:
             await respond_error(send, error)
-        except (ClientDisconnect, ClientLeft):
+        except ClientDisconnect, ClientLeft:
             log.debug("A client left in mid-request")
 
     async def _serve(self, request: Request, send: Send) -> None:

@@ -3,7 +3,6 @@
 import sqlite3
 from collections import Counter
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -28,8 +27,6 @@ ON CONFLICT (id) DO UPDATE SET json = excluded.json
 STORAGE_ERRORS = (OSError, sqlite3.OperationalError)
 """What a disk raises that is full, or away."""
 STORAGE_RETRY = 2.0
-
-Record = TypeVar("Record", File, Batch)
 
 
 class Store:
@@ -61,12 +58,12 @@ class Store:
         with self._db:
             self._db.executemany(SAVE, rows)
 
-    def get(self, kind: type[Record], tenant: str, id: str) -> Record:
+    def get[Record: (File, Batch)](self, kind: type[Record], tenant: str, id: str) -> Record:
         for _, record in self._select(kind, "tenant = ? AND id = ?", tenant, id):
             return record
         raise ApiError(404, f"There is no {kind.__name__.lower()} {id[:100]!r}.", code="not_found")
 
-    def page(
+    def page[Record: (File, Batch)](
         self,
         kind: type[Record],
         tenant: str,
@@ -115,7 +112,9 @@ class Store:
             message = f"Your files would pass the quota of {self._quota} bytes: delete some."
             raise ApiError(400, message, code="storage_quota_exceeded")
 
-    def _select(self, kind: type[Record], clause: str, *values: object) -> list[tuple[str, Record]]:
+    def _select[Record: (File, Batch)](
+        self, kind: type[Record], clause: str, *values: object
+    ) -> list[tuple[str, Record]]:
         query = f"SELECT tenant, json FROM records WHERE kind = ? AND {clause}"
         rows = self._db.execute(query, (kind.__name__, *values))
         return [(tenant, msgspec.json.decode(text, type=kind)) for tenant, text in rows]

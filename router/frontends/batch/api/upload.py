@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections import defaultdict
-from collections.abc import Awaitable
 from typing import BinaryIO
 
 import msgspec
@@ -92,19 +91,13 @@ async def upload(request: Request, store: Store, tenant: str, timeout: float) ->
     return file
 
 
-async def _within(seconds: float, reading: Awaitable[bytes]) -> bytes:
-    """`asyncio.wait_for` can swallow a cancellation before Python 3.12."""
-    async with asyncio.timeout(seconds):
-        return await reading
-
-
 async def _receive(
     request: Request, sink: BinaryIO, store: Store, tenant: str, timeout: float
 ) -> Form:
     counted, chunks = 0, request.stream()
     try:
         form = Form(request.headers.get("content-type"), sink)
-        while chunk := await _within(timeout, anext(chunks)):
+        while chunk := await asyncio.wait_for(anext(chunks), timeout):
             await asyncio.to_thread(form.feed, chunk)
             store.arriving[tenant] += form.size - counted
             counted = form.size

@@ -60,7 +60,7 @@ class KernelLayout:
         device: Any = torch.cuda.get_device_properties(self.store.device)
         cores = device.multi_processor_count
         roomy = device.shared_memory_per_block_optin >= ROOMY_SHARED_BYTES
-        stages = 2 if not roomy else 5 if self.width * self.store.itemsize <= 256 else 3
+        stages = 2 if not roomy else 5 if (self.width, self.store.itemsize) == (128, 2) else 3
         span = min(max(SPAN_BYTES // (self.width * self.store.itemsize), SMALLEST_DOT), 64)
         return (
             Tiling(1, span, 128, 4 * cores, 4, 2),

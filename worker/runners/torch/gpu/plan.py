@@ -97,7 +97,7 @@ def plan_attention(
 def _splits(keys: Integers, tiling: Tiling, key_heads: int) -> Integers:
     """Into how many items each tile goes, so that every program has about one to do."""
     piece = max(keys.sum() * key_heads / tiling.programs, tiling.least_keys)
-    return np.maximum(np.rint(keys / piece).astype(np.int64), keys > 0)
+    return np.maximum(np.rint(keys / piece).astype(np.int64), np.sign(keys))
 
 
 def _items(tiles: Integers, splits: Integers, tiling: Tiling) -> Integers:

@@ -39,7 +39,9 @@ class GpuStores(Stores):
             self._host.fill(0)
             with torch.cuda.device(device.device):
                 address, size = self._pinned.data_ptr(), self._pinned.nbytes
-                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 0))
+                if int(torch.cuda.cudart().cudaHostRegister(address, size, 0)):
+                    message = f"{size / 2**30:.1f} GiB of host memory could not be pinned."
+                    raise ValueError(f"{message} Lower --host-cache-tokens, or set it to 0.")
 
     def begin_step(self, has_copies: bool) -> None:
         """The step waits for the last one's copies, and its copies wait for the last step."""
