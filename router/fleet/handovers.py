@@ -41,25 +41,34 @@ class Handovers:
                         group.create_task(self._do(work, worker))
 
     def _due(self, worker: Worker) -> Callable[[Worker], Awaitable[None]] | None:
-        if worker.owes_handover:
-            return self._hand_over
-        if worker.problem or not (worker.engine and worker.engine.capabilities.lists_prefixes):
+        if not worker.engine:
             return None
-        worker.handed_over, generation = False, worker.engine.capabilities.generation
-        is_new, self._warmed[worker] = self._warmed.get(worker) != generation, generation
-        return self._warm if is_new else None
+        told = worker.engine.capabilities
+        if worker.owes_handover:
+            return self._hand_over if told.lists_prefixes else self._linger
+        if worker.problem:
+            return None
+        worker.handed_over, before = False, self._warmed.get(worker)
+        self._warmed[worker] = told.generation
+        return self._warm if told.lists_prefixes and before != told.generation else None
 
     async def _do(self, work: Callable[[Worker], Awaitable[None]], worker: Worker) -> None:
         try:
-            if self._is_leader():
+            if work == self._linger:
+                await work(worker)
+            elif self._is_leader():
                 async with asyncio.timeout(handover.MOST_SECONDS):
                     await work(worker)
         except PROBE_ERRORS as error:
             cause = str(error) or "time ran out"
             log.warning("Worker %s: not all prefixes were moved: %s", worker.name, cause)
         finally:
-            worker.handed_over = work == self._hand_over
+            worker.handed_over = work != self._warm
             self._busy.remove(worker)
+
+    async def _linger(self, worker: Worker) -> None:
+        """vLLM lists no prefixes, so it stays a while for the conversations that come back."""
+        await asyncio.sleep(handover.MOST_SECONDS)
 
     async def _hand_over(self, worker: Worker) -> None:
         """Twice: at once, and when its last requests have added their answers."""

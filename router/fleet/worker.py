@@ -72,8 +72,11 @@ class Worker:
 
     @property
     def owes_handover(self) -> bool:
-        lists_prefixes = self.engine is not None and self.engine.capabilities.lists_prefixes
-        return lists_prefixes and self.is_leaving and not self.handed_over
+        if self.handed_over or not (self.is_leaving and self.engine):
+            return False
+        told, connector = self.engine.capabilities, self.engine.capabilities.connector
+        by_request = connector and not (connector.serves_cache or connector.needs_both_roles)
+        return told.lists_prefixes or bool(by_request)
 
     @property
     def role(self) -> Role:

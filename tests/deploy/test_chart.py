@@ -125,6 +125,24 @@ def test_vllm_publishes_events_where_the_gateway_listens(objects, tmp_path):
     assert "--shutdown-timeout=120" in command
 
 
+def test_roles_and_a_host_tier_reach_vllm_and_the_gateway(tmp_path):
+    vllm = {"engine": "vllm", "image": "vllm", "model": "m"}
+    pools = {"p": vllm | {"role": "prefill", "hostCacheGiB": 64}, "d": vllm | {"role": "decode"}}
+    objects = render(EVERY_OPTION | {"pools": pools})
+    configs = {}
+    for name in pools:
+        command = pod_of(objects, f"pool-{name}")["spec"]["containers"][0]["command"]
+        assert "--long-prefill-token-threshold=2048" in command
+        configs[name] = json.loads(command[command.index("--kv-transfer-config") + 1])
+        assert configs[name]["kv_load_failure_policy"] == "recompute"
+    nixl, offloading = configs["p"]["kv_connector_extra_config"]["connectors"]
+    assert (nixl["kv_role"], configs["d"]["kv_role"]) == ("kv_producer", "kv_consumer")
+    assert offloading["kv_connector_extra_config"] == {"cpu_bytes_to_use": 64 * 2**30}
+    services = settings_of(objects, "gateway", tmp_path).discovery.kubernetes
+    told = {(each.role, each.short_prefills_first) for each in services}
+    assert told == {("prefill", True), ("decode", True)}
+
+
 def test_only_events_that_need_a_key_are_on_by_default():
     objects = render(
         EVERY_OPTION

@@ -1,16 +1,24 @@
 """Copies between tiers come in small pieces, ahead of eviction, while decoding goes on."""
 
+import contextlib
 from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 import psutil
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from router.protocol.events import Tier
+from tests.worker.support import KERNEL_DEVICE
 from tests.worker.test_scheduler import BLOCK, Bench, requests
 from worker.engine.step import copyable_tokens
+from worker.kv.copies import Copy
 from worker.runners.torch import host_memory
+from worker.runners.torch.gpu.stores import GpuStores
+from worker.runners.torch.stores import as_pages
+from worker.settings import WorkerOptions
 
 GIB = 2**30
 
@@ -65,3 +73,22 @@ def test_the_default_host_tier_fits_the_container(tmp_path, monkeypatch, limit, 
     machine = SimpleNamespace(total=1024 * GIB, available=900 * GIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
     assert host_memory.host_tier_bytes(device * GIB) / GIB == pytest.approx(expected, abs=2)
+
+
+@given(st.permutations(range(12)), st.permutations(range(12)), st.integers(1, 12))
+def test_the_gpus_copies_put_each_page_in_its_place(device_pages, host_pages, count):
+    """With no GPU, only the indexing runs: streams and pinning do nothing."""
+    store = torch.randn(2, 2, 12 * BLOCK, 2, 4, device=KERNEL_DEVICE)
+    pages, before = as_pages(store, BLOCK), as_pages(store.clone(), BLOCK)
+    here, there, back = device_pages[:count], host_pages[:count], device_pages[::-1][:count]
+    no_cuda = patch(
+        "torch.cuda", MagicMock(**{"cudart.return_value.cudaHostRegister.return_value": 0})
+    )
+    with no_cuda if KERNEL_DEVICE == "cpu" else contextlib.nullcontext():
+        stores = GpuStores(pages, 12, WorkerOptions(model="any"))
+        stores.begin_step(has_copies=True)
+        stores.copy(
+            [Copy(Tier.DEVICE, here, Tier.HOST, there), Copy(Tier.HOST, there, Tier.DEVICE, back)]
+        )
+        stores.close()
+    assert torch.equal(pages[back], before[here])

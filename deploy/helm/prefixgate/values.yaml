@@ -21,6 +21,8 @@ poolDefaults:
   # For every pool
   labels: {}            # on its workers' metrics and usage records, beside `pool`
   hourlyCost: null      # of one worker, for `prefixgate stats`
+  role: both            # or prefill, or decode: see docs/kv-transfer.md
+  # shortPrefillsFirst: true  # default: on for the pools that this chart runs
   cacheTokens: null     # these three are for engines that do not tell: see docs/engines.md
   eventsPort: null
   replayPort: null
@@ -35,14 +37,16 @@ poolDefaults:
   resources: {}         # ask for GPUs here
   # cacheEvents: true   # default: on for prefixgate's worker (a sliding window needs false), and
                         # off for vLLM, whose events give prompts to any pod that can reach it
+  hostCacheGiB: 0       # vLLM's host tier, within resources' memory; prefixgate's sizes its own
+  kvTransfer: false     # vLLM's NixlConnector, which any role but `both` turns on too
   cacheClaim: ""        # keeps downloaded models; without it, each new pod downloads its own
-  sharedMemory: 8Gi     # the most that /dev/shm may hold
+  sharedMemory: 8Gi     # the most that /dev/shm may hold, unless hostCacheGiB is set
   startupSeconds: 1800  # to download and load the model
   rollout:
     maxSurge: 1         # with no GPU to spare, set this to 0 and maxUnavailable to 1
     maxUnavailable: 0
     minReadySeconds: 10
-    stopDelaySeconds: 5 # before SIGTERM; open requests then get 120 more
+    stopDelaySeconds: 30  # to hand over its cache, before SIGTERM; open requests then get 120 more
   autoscaling:          # needs KEDA, and monitoring.prometheusUrl
     enabled: false
     minReplicas: 1

@@ -102,8 +102,7 @@ class Pricing:
     def _prefills_as_holder(self, job: Job, holder: Target, target: Target) -> bool:
         """An engine that passes on only what it has just prefilled moves a prefix that way."""
         needs_request = holder.can_send_to(target) and not holder.serves_cache_to(target)
-        in_service = holder in self._context.targets and holder not in job.unfit
-        return job.may_split and needs_request and in_service
+        return job.may_split and needs_request and holder not in job.unfit
 
     def _alone_or_pulling(
         self, terms: _Terms, target: Target, hit: int, holder: Target | None, held: int

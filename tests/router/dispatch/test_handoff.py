@@ -70,6 +70,21 @@ async def test_a_transfer_that_fails_at_vllm_is_computed_there_instead():
         assert await front.worker_for(chat(LONG)) == decoder.name
 
 
+async def test_a_drained_vllm_passes_on_a_conversation_that_comes_back(monkeypatch):
+    monkeypatch.setattr("router.scheduling.handover.MOST_SECONDS", 2)
+    old, new = (engine("vllm", {"/metrics": NIXL_METRICS}, [card(root=MODEL)]) for _ in range(2))
+    for each in (old, new):
+        each.pages["/metrics"] = NIXL_METRICS.replace('blocks="100"', 'blocks="10000"')
+    async with old, new, gateway(old) as front:
+        await front.worker_for(chat(LONG * 20))
+        front.gateway.roster.add(front.gateway.settings.workers[0].at(new.url))
+        await eventually(lambda: len(front.gateway.fleet.catalog.targets("mock")) == 2)
+        front.gateway.roster.drain(old.name)
+        assert await front.worker_for(chat(LONG * 20, "Yes.", "Go on.")) == new.name
+        assert asked(old)[-1]["kv_transfer_params"]["do_remote_decode"]
+        await eventually(lambda: old.name not in front.gateway.fleet.workers)
+
+
 def sglang(role, rooms):
     """It answers only once its partner has come to the same room."""
     info = SGLANG_INFO | {"disaggregation_mode": role, "disaggregation_bootstrap_port": 8998}

@@ -15,6 +15,30 @@ events_port: 5557
 replay_port: 5657
 {{- end }}
 
+{{- define "prefixgate.usesNixl" -}}
+{{- if or .kvTransfer (ne .role "both") }}true{{ end }}
+{{- end }}
+
+{{/* vLLM's --kv-transfer-config for a pool, if it needs one. */}}
+{{- define "prefixgate.vllmConnector" -}}
+{{- $connectors := list }}
+{{- if include "prefixgate.usesNixl" . }}
+  {{- $role := ternary "kv_producer" "kv_consumer" (eq .role "prefill") }}
+  {{- $connectors = append $connectors (dict "kv_connector" "NixlConnector" "kv_role" $role) }}
+{{- end }}
+{{- with .hostCacheGiB }}
+  {{- $size := dict "cpu_bytes_to_use" (mul . 1073741824) }}
+  {{- $connectors = append $connectors (dict "kv_connector" "OffloadingConnector"
+        "kv_role" "kv_both" "kv_connector_extra_config" $size) }}
+{{- end }}
+{{- with $connectors }}
+  {{- $both := dict "kv_connector" "MultiConnector" "kv_role" "kv_both"
+        "kv_connector_extra_config" (dict "connectors" .) }}
+  {{- $config := ternary (first .) $both (eq (len .) 1) }}
+  {{- set $config "kv_load_failure_policy" "recompute" | toJson }}
+{{- end }}
+{{- end }}
+
 {{/* Each engine's command and key variable. They take a pool. */}}
 {{- define "prefixgate.engine.prefixgate" -}}
 keyVariable: PREFIXGATE_WORKER_API_KEY
@@ -26,10 +50,18 @@ command:
   - --host=0.0.0.0
   - --port=8000
   - --cache-events={{ dig "cacheEvents" true . }}
+  {{- if not (dig "shortPrefillsFirst" true .) }}
+  - --order=arrival
+  {{- end }}
 {{- end }}
 
 {{- define "prefixgate.engine.vllm" -}}
 keyVariable: VLLM_API_KEY
+{{- if include "prefixgate.usesNixl" . }}
+env:
+  - {name: VLLM_NIXL_SIDE_CHANNEL_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+  - {name: VLLM_NIXL_SIDE_CHANNEL_PORT, value: "5600"}
+{{- end }}
 command:
   - vllm
   - serve
@@ -40,6 +72,13 @@ command:
   - --enable-prompt-tokens-details
   {{- /* Without this, SIGTERM aborts open requests. */}}
   - --shutdown-timeout=120
+  {{- if dig "shortPrefillsFirst" true . }}
+  - --long-prefill-token-threshold=2048
+  {{- end }}
+  {{- with include "prefixgate.vllmConnector" . }}
+  - --kv-transfer-config
+  - {{ quote . }}
+  {{- end }}
   {{- if .cacheEvents }}
   {{- $ports := include "prefixgate.vllmPorts" . | fromYaml }}
   - --kv-events-config

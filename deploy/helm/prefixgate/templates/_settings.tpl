@@ -11,6 +11,10 @@
   {{- range $key, $value := $optional }}
     {{- if not (kindIs "invalid" $value) }}{{ $_ := set $entry $key $value }}{{ end }}
   {{- end }}
+  {{- if ne $pool.role "both" }}{{ $_ := set $entry "role" $pool.role }}{{ end }}
+  {{- if dig "shortPrefillsFirst" (and (not $pool.service) (eq $pool.engine "vllm")) $pool }}
+    {{- $_ := set $entry "short_prefills_first" true }}
+  {{- end }}
   {{- if and (not $pool.service) (eq $pool.engine "vllm") $pool.cacheEvents }}
     {{- $entry = merge $entry (include "prefixgate.vllmPorts" $ | fromYaml) }}
   {{- end }}

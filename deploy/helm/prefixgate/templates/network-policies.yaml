@@ -18,6 +18,13 @@ spec:
     # On every port: prefixgate's worker picks free ones for cache events, and vLLM has two a rank.
     - from:
         - podSelector: {{- include "prefixgate.allGateways" $ | nindent 12 }}
+        {{- if ne . "redis" }}
+        # Workers pull KV cache from each other.
+        - podSelector:
+            matchLabels: {{ omit (include "prefixgate.selector" $part | fromYaml) "app.kubernetes.io/component" | toJson }}
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: {{ without $guarded "redis" | toJson }}}
+        {{- end }}
     {{- if and (ne . "redis") $.Values.networkPolicy.workerClients }}
     - from: {{ toJson $.Values.networkPolicy.workerClients }}
       ports: [{port: http}]

@@ -8,8 +8,11 @@ shutdown: 120
 env:
   {{- include "prefixgate.cacheEnv" .root | nindent 2 }}
   - {{ include "prefixgate.fromSecret" (list $engine.keyVariable $keys "worker-key") }}
+  {{- include "prefixgate.items" (list $engine.env) | indent 2 }}
 volumes:
-  - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .values.sharedMemory }}}}
+  {{- /* vLLM keeps its host tier there, and then only the pod's own memory limit applies. */}}
+  {{- $limit := ternary (dict) (dict "sizeLimit" .values.sharedMemory) (gt (int .values.hostCacheGiB) 0) }}
+  - {name: shm, emptyDir: {{ set $limit "medium" "Memory" | toJson }}}
   {{- with .values.cacheClaim }}
   - {name: cache, persistentVolumeClaim: {claimName: {{ quote . }}}}
   {{- else }}
