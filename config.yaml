@@ -13,6 +13,8 @@ workers:
   #   labels: {gpu: h100, provider: acme}  # your own, for `prefixgate stats --by gpu,provider`
   #   hourly_cost: 2.5           # in any one currency, for the same
   #   api_key: sk-example        # sent to this worker as a bearer token
+  #   role: both                 # or prefill, or decode: see docs/kv-transfer.md
+  #   short_prefills_first: false  # true for a vLLM with --long-prefill-token-threshold
   #   cache_tokens: 400000       # the size of its KV cache
   #   events_port: 5557          # its cache events and their replay, if it is too old to tell
   #   replay_port: 5558
