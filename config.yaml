@@ -4,6 +4,7 @@
 
 host: 127.0.0.1  # 0.0.0.0 accepts connections from other machines
 port: 8000       # 0 picks a free port
+admin_port: null # serves /admin and /metrics, which `port` then does not
 processes: 1     # gateways that share the port; more than one needs Redis
 
 workers:
@@ -24,6 +25,7 @@ api_key: null    # clients' key, where one tenant is enough
 tenants:         # each has its own keys, limits and cache: see docs/tenants.md
   # - name: acme
   #   keys: [sk-example-key]
+  #   keys_file: /run/secrets/acme  # more keys, one a line; read again when it changes
   #   requests_per_minute: 600
   #   tokens_per_minute: 2000000
   #   max_concurrency: 64
@@ -47,6 +49,7 @@ models:          # where a model's workers do not tell enough: see docs/matching
   #   tokenizer: /models/my-model
   #   chat_template: "{{ messages[0].content }}"  # or a file, as for vLLM's --chat-template
   #   aliases: [claude-sonnet-4-5]                # other names that clients may give
+  #   scales_to_zero: true                        # with no worker, its requests wait for one
 policy: prefix   # docs/policies.md lists the others
 secret: null     # keys the block hashes; gateways that share a Redis need the same one
 
@@ -57,7 +60,8 @@ discovery:
   #   namespace: models          # default: the gateway's own
   #   port: http                 # the port's name, where the Service has several
   #   labels: {gpu: l40s}        # and any other field of a worker but url and name
-  interval: 5   # between DNS look-ups, and after a failure of either kind
+  inference_pools: []  # by name, or with `name`, `namespace` and such fields: see docs/picker.md
+  interval: 5   # between DNS look-ups, and after a failure of any kind
 
 queue:                  # requests that wait in the gateway; each model has its own queue
   max_wait: 50          # then a waiting request is overdue; 0 turns all holding off
@@ -95,6 +99,13 @@ timeouts:
   idle: 120         # of silence within a stream, unless its engine is seen to compute
   body: 60          # for a client to send its whole request; then it gets a 408
   shutdown: 120     # for open requests to finish after SIGTERM or Ctrl-C
+
+picker:                     # for `prefixgate picker`: see docs/picker.md
+  port: 9002                # Envoy's ext_proc
+  health_port: 9003         # gRPC health, without TLS
+  tls: true
+  certificate_folder: null  # with tls.crt and tls.key; null makes a self-signed one
+  fallbacks: 2              # named after the first choice; 0 for a proxy that takes only one
 
 batch:                       # the Files and Batches APIs: see docs/batch.md
   folder: null               # where files and batches are kept; null turns the APIs off

@@ -7,13 +7,25 @@ import sys
 from collections.abc import Sequence
 
 from prefixgate import __version__
-from prefixgate.commands import batch, bench, check_gpu, serve, simulate, stats, status, up, worker
+from prefixgate.commands import (
+    batch,
+    bench,
+    check_gpu,
+    picker,
+    serve,
+    simulate,
+    stats,
+    status,
+    up,
+    worker,
+)
 from prefixgate.errors import UserError
 from prefixgate.logs import configure_logging
 
 COMMANDS = {
     "up": up,
     "serve": serve,
+    "picker": picker,
     "status": status,
     "stats": stats,
     "batch": batch,

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from prefixgate.errors import UserError
 from prefixgate.http_protocol import BoundedProtocol
+lazy from router.settings.gateway import Settings
 
 log = logging.getLogger(__name__)
 
@@ -64,16 +65,21 @@ def listen(host: str, port: int) -> socket.socket:
     return socket.create_server((host, port), family=_family(host), backlog=BACKLOG)
 
 
+def gateway_listeners(settings: Settings) -> list[socket.socket]:
+    ports = [settings.port, *filter(None, [settings.admin_port])]
+    return [listen(settings.host, port) for port in ports]
+
+
 def serve_app(
     app: Callable[..., Awaitable[None]],
     host: str,
     port: int,
     shutdown: float,
-    listener: socket.socket | None = None,
+    listeners: list[socket.socket] | None = None,
 ) -> None:
     """Serve until SIGINT or SIGTERM, then give open requests `shutdown` seconds to finish."""
     raise_open_file_limit()
-    _Server(_config(app, host, port, shutdown)).run([listener] if listener else None)
+    _Server(_config(app, host, port, shutdown)).run(listeners)
 
 
 def serve_apps(apps: Sequence[Starlette], host: str, ports: Sequence[int], shutdown: float) -> None:

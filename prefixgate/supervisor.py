@@ -1,5 +1,6 @@
 """Runs several gateways that accept connections from one socket, and keeps them running."""
 
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from prefixgate.config.watch import POLL_INTERVAL, Watcher
 from prefixgate.local.processes import die_with_parent, ending
-from prefixgate.serving import listen, serve_app
+from prefixgate.serving import gateway_listeners, serve_app
 from router.admin.siblings import Siblings
 from router.app import create_app
 from router.gateway import RELOADABLE
@@ -35,12 +36,11 @@ class Supervisor:
         for number in SIGNALS:
             signal.signal(number, self._pass_on)
         try:
-            with (
-                listen(self._settings.host, self._settings.port) as listener,
-                tempfile.TemporaryDirectory(prefix="prefixgate-") as folder,
-            ):
+            with contextlib.ExitStack() as stack:
+                listeners = list(map(stack.enter_context, gateway_listeners(self._settings)))
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="prefixgate-"))
                 while not self._stopping:
-                    self._replenish(listener, Path(folder))
+                    self._replenish(listeners, Path(folder))
                     time.sleep(POLL_INTERVAL)
                     self._watcher.poll()  # So that a replacement starts with today's keys.
         finally:
@@ -55,7 +55,7 @@ class Supervisor:
             if gateway.pid and gateway.is_alive():
                 os.kill(gateway.pid, number)
 
-    def _replenish(self, listener: socket.socket, folder: Path) -> None:
+    def _replenish(self, listeners: list[socket.socket], folder: Path) -> None:
         # Held back, a signal can neither miss a new gateway nor find it with our handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         for place, gateway in list(self._gateways.items()):
@@ -66,12 +66,12 @@ class Supervisor:
         while (vacant := range(count) - self._gateways.keys()) and not self._stopping:
             siblings = Siblings(folder, min(vacant), count)
             fork = multiprocessing.get_context("fork")
-            gateway = fork.Process(target=self._serve, args=(listener, siblings, os.getpid()))
+            gateway = fork.Process(target=self._serve, args=(listeners, siblings, os.getpid()))
             gateway.start()
             self._gateways[siblings.number] = gateway
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
-    def _serve(self, listener: socket.socket, siblings: Siblings, parent: int) -> None:
+    def _serve(self, listeners: list[socket.socket], siblings: Siblings, parent: int) -> None:
         """The life of one gateway, in its own process."""
         die_with_parent(parent)
         os.setsid()  # Or it would get each Ctrl-C twice, and the second cuts streams short.
@@ -82,7 +82,7 @@ class Supervisor:
         reloaded = {name: getattr(self._watcher.settings, name) for name in RELOADABLE}
         settings = self._settings.model_copy(update=reloaded)
         app = create_app(settings, self._watcher.reloads(), siblings)
-        serve_app(app, settings.host, settings.port, settings.timeouts.shutdown, listener)
+        serve_app(app, settings.host, settings.port, settings.timeouts.shutdown, listeners)
 
     def _stop(self) -> None:
         deadline = time.monotonic() + self._settings.timeouts.shutdown + GRACE

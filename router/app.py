@@ -1,7 +1,7 @@
 """The gateway's HTTP routes."""
 
-from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.admin.routes import admin_routes
 from router.admin.scrape import own_metrics
@@ -17,13 +17,16 @@ from router.admin.siblings import Siblings
 from router.apis import CODECS
 from router.fleet.engines.base import Card
 from router.frontends.batch.api.service import BATCH_PATHS, batch_api
-from router.frontends.http import serve_http
+from router.frontends.http import CARRIER, serve_http
 from router.gateway import Gateway, running
+from router.protocol.asgi import respond_error
 from router.protocol.errors import ApiError, UnknownModel
 from router.protocol.keys import presented_key
 from router.settings.gateway import Settings
 
 ADMIN_PATHS = ("/admin", "/metrics")
+PROBE_PATHS = ("/health", "/ready")
+Frontend = Callable[[ASGIApp, Gateway], AbstractAsyncContextManager[None]]
 
 
 class App:
@@ -32,8 +35,13 @@ class App:
     gateway: Gateway
 
     def __init__(
-        self, settings: Settings, reloads: AsyncIterable[Settings] | None, siblings: Siblings | None
+        self,
+        settings: Settings,
+        reloads: AsyncIterable[Settings] | None,
+        siblings: Siblings | None,
+        frontend: Frontend | None,
     ) -> None:
+        self._frontend = frontend
         self._settings, self._reloads, self._siblings = settings, reloads, siblings
         self._api = api = FastAPI(lifespan=self._lifespan, openapi_url=None)
         api.get("/health")(self._health)
@@ -52,10 +60,22 @@ class App:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._settings.cors_origins and not scope.get("path", "").startswith(ADMIN_PATHS):
+        path = scope.get("path", "")
+        if scope["type"] == "http" and not self._is_on_its_port(scope, path):
+            await respond_error(send, ApiError(404, f"This port has no route for {path[:200]}."))
+        elif self._settings.cors_origins and not path.startswith(ADMIN_PATHS):
             await self._cross_origin(scope, receive, send)
         else:
             await self._route(scope, receive, send)
+
+    def _is_on_its_port(self, scope: Scope, path: str) -> bool:
+        """A picker's own HTTP port is its admin port, and the proxy's requests are its API."""
+        if CARRIER in scope:
+            return not path.startswith(ADMIN_PATHS + BATCH_PATHS)
+        if not (self._frontend or self._settings.admin_port) or path in PROBE_PATHS:
+            return True
+        is_admin_port = bool(self._frontend) or scope["server"][1] == self._settings.admin_port
+        return is_admin_port == path.startswith(ADMIN_PATHS)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("path") in CODECS and scope.get("method") == "POST":
@@ -72,6 +92,7 @@ class App:
             running(self._settings, self._reloads) as self.gateway,
             batch_api(self.gateway) as self._batches,
             siblings.answering(partial(own_metrics, self.gateway)) if siblings else nullcontext(),
+            self._frontend(self, self.gateway) if self._frontend else nullcontext(),
         ):
             yield
 
@@ -112,6 +133,7 @@ def create_app(
     settings: Settings,
     reloads: AsyncIterable[Settings] | None = None,
     siblings: Siblings | None = None,
+    frontend: Frontend | None = None,
 ) -> App:
-    """`reloads` yields the settings again whenever they change."""
-    return App(settings, reloads, siblings)
+    """`reloads` yields the settings whenever they change. A `frontend` serves the API instead."""
+    return App(settings, reloads, siblings, frontend)

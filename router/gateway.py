@@ -12,9 +12,11 @@ from pydantic import ValidationError
 
 from router.accounting.accounts import Accounts
 from router.accounting.activity import Activity
+from router.dispatch.carrier import Connections
 from router.dispatch.dispatch import Dispatcher
 from router.dispatch.intake import Intake
 from router.dispatch.upstream import open_session
+from router.dispatch.waking import Waking
 from router.dispatch.watchdog import Watchdog
 from router.fleet.discovery.dns import DnsSource
 from router.fleet.discovery.source import Source
@@ -32,6 +34,10 @@ from router.scheduling.scheduler import TICK, FleetScheduler
 from router.settings.gateway import Settings
 from router.settings.workers import Discovery
 from router.tenants.directory import Directory
+
+# Kubernetes' models import slowly.
+lazy from router.fleet.discovery.inference_pool import PoolSource
+lazy from router.fleet.discovery.kubernetes import ServiceSource
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +71,8 @@ class Gateway:
         self.accounts = Accounts(settings, self.activity)
         intake = Intake(self.fleet, self.tenants, settings)
         watchdog = Watchdog(self.fleet, settings)
-        self.dispatcher = Dispatcher(intake, self.fleet, watchdog, session, settings)
+        connections, waking = Connections(session), Waking(self.fleet.catalog, settings.queue)
+        self.dispatcher = Dispatcher(intake, self.fleet, watchdog, connections, waking, settings)
         self.sources = _sources(settings.discovery, self.roster)
 
     def reload(self, settings: Settings) -> None:
@@ -140,10 +147,8 @@ class Gateway:
 
 def _sources(settings: Discovery, roster: Roster) -> list[Source]:
     sources: list[Source] = [DnsSource(name, roster, settings.interval) for name in settings.dns]
-    for service in settings.kubernetes:
-        from router.fleet.discovery.kubernetes import ServiceSource  # Its models import slowly.
-
-        sources.append(ServiceSource(service, roster, settings.interval))
+    sources += [ServiceSource(each, roster, settings.interval) for each in settings.kubernetes]
+    sources += [PoolSource(each, roster, settings.interval) for each in settings.inference_pools]
     return sources
 
 

@@ -79,6 +79,9 @@ class WorkerOptions(BaseModel):
         default=None,
         description="true: on TCP ports. false: none. Default: on loopback, to this user only.",
     )
+    events_port: int | None = Field(
+        default=None, gt=0, lt=65535, description="For events on TCP, and the next for replay."
+    )
     eager: bool = Field(default=False, description="On a GPU, compute without CUDA graphs.")
     threads: int | None = Field(
         default=None, gt=0, description="CPU threads. Default: torch's choice."
@@ -93,6 +96,8 @@ class WorkerOptions(BaseModel):
                 f"{self.host} is not a loopback address, and there is no key: "
                 "set api_key, or allow_public_without_keys"
             )
+        if self.events_port and not self.cache_events:
+            raise ValueError("events_port needs cache_events to be true")
         if self.disk_cache_tokens and not self.disk_cache_folder:
             raise ValueError("disk_cache_tokens needs disk_cache_folder")
         return self

@@ -2,7 +2,7 @@
 FROM python:3.15-slim
 
 RUN --mount=target=/source --mount=type=cache,target=/root/.cache/pip \
-    pip install --constraint /source/requirements.txt "/source[otel]"
+    pip install --constraint /source/requirements.txt "/source[otel,picker]"
 
 RUN useradd --uid 10001 --user-group --home-dir /cache --create-home prefixgate
 USER 10001:10001

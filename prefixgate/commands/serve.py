@@ -3,6 +3,13 @@
 import os
 from argparse import ArgumentParser, Namespace
 
+# These are slow to import, so `--help` and mistakes come first.
+lazy from prefixgate.config.load import config_file, load_settings
+lazy from prefixgate.config.watch import Watcher
+lazy from prefixgate.serving import available_port, do_without_torch, gateway_listeners, serve_app
+lazy from prefixgate.supervisor import Supervisor
+lazy from router.app import create_app
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_gateway_arguments(parser)
@@ -50,25 +57,23 @@ def gateway_flags(args: Namespace) -> dict[str, object]:
     }
 
 
-def run(args: Namespace) -> None:
-    from prefixgate.config.load import config_file, load_settings
-    from prefixgate.config.watch import Watcher
-    from prefixgate.serving import available_port, do_without_torch, serve_app
-
-    flags = gateway_flags(args) | fleet_flags(args) | {"processes": args.processes}
+def watch_settings(args: Namespace, flags: dict[str, object]) -> Watcher:
+    """Read the settings, and check that their ports are free."""
     file = config_file(args.config, os.environ)
+    flags = gateway_flags(args) | fleet_flags(args) | flags
     watcher = Watcher(file, lambda: load_settings(file, os.environ, flags))
-    settings = watcher.settings
-    available_port(settings.host, settings.port)
+    for port in filter(None, [watcher.settings.port, watcher.settings.admin_port]):
+        available_port(watcher.settings.host, port)
     watcher.listen()
     do_without_torch()
+    return watcher
 
-    # These are slow to import, so mistakes are reported first.
-    from prefixgate.supervisor import Supervisor
-    from router.app import create_app
 
-    if settings.processes > 1:
+def run(args: Namespace) -> None:
+    watcher = watch_settings(args, {"processes": args.processes})
+    if (settings := watcher.settings).processes > 1:
         Supervisor(watcher).run()
     else:
         app = create_app(settings, watcher.reloads())
-        serve_app(app, settings.host, settings.port, settings.timeouts.shutdown)
+        listeners = gateway_listeners(settings) if settings.admin_port else None
+        serve_app(app, settings.host, settings.port, settings.timeouts.shutdown, listeners)

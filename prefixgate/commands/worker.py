@@ -119,6 +119,8 @@ def _emulate(options: WorkerOptions, emulation: EmulationOptions) -> None:
     from prefixgate.profiles import read_profile
     from prefixgate.serving import available_port, do_without_torch, serve_apps
 
+    if options.events_port and emulation.count > 1:
+        raise UserError("--events-port is for one worker, and --count starts several")
     profile, link = read_profile(emulation.profile), emulation.link_bandwidth
     profile = (profile.with_link(link) if link else profile).faster(emulation.speedup)
     ports = [options.port and options.port + index for index in range(emulation.count)]

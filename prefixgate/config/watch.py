@@ -1,4 +1,4 @@
-"""Reads the settings again on SIGHUP, and when their file changes."""
+"""Reads the settings again on SIGHUP, and when their file or a tenant's `keys_file` changes."""
 
 import asyncio
 import logging
@@ -22,9 +22,11 @@ class Watcher:
         self._file = Path(file) if file and Path(file).is_file() else None
         self._load = load
         self._asked = False
+        self._key_files: list[Path] = []
         self._seen = self._tried = self._read()
         self.settings = load()
         """The last good ones."""
+        self._watch_key_files()
 
     def ask(self, *_: object) -> None:
         """Reload even if the file is as it was. Safe as a signal handler."""
@@ -50,7 +52,12 @@ class Watcher:
         except UserError as error:
             log.error("The settings stay as they were: %s", summary(error))
             return False
+        self._watch_key_files()
         return True
+
+    def _watch_key_files(self) -> None:
+        """If they are others now, the next polls find a change, and load once more."""
+        self._key_files = [each.keys_file for each in self.settings.tenants if each.keys_file]
 
     def _reload(self) -> Settings:
         if self._file is None:
@@ -68,6 +75,8 @@ class Watcher:
 
     def _read(self) -> bytes | None:
         try:
-            return self._file.read_bytes() if self._file else None
+            if not (own := self._file.read_bytes() if self._file else None):
+                return own
+            return b"\0".join([own, *(file.read_bytes() for file in self._key_files)])
         except OSError:  # Loading it will say why.
             return None

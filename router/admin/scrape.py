@@ -1,6 +1,6 @@
 """The answer to `/metrics`: each process's counts, and gauges that are read as it is asked."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from router.admin.siblings import Siblings
 from router.gateway import Gateway
+from router.scheduling.job import BACKGROUND
 
 
 @dataclass
@@ -36,14 +37,7 @@ def own_metrics(gateway: Gateway) -> Iterator[Metric]:
     )
     yield GaugeMetricFamily("prefixgate_held_requests", "In the queue", scheduler.queued)
 
-    # Each model in service has a zero, as an autoscaler takes a missing series for a fault.
-    requests = Counter(dict.fromkeys(gateway.fleet.catalog.listed, 0))
-    work = dict.fromkeys(gateway.fleet.catalog.listed, 0.0)
-    for pool in scheduler.pools.values():
-        requests.update(pool.open_requests())
-        work |= pool.waiting_work()
-    yield _gauge("open_requests", "Requests held or running", "model", requests)
-    yield _gauge("queued_work_seconds", "Estimated GPU time that is waiting", "model", work)
+    yield from _open_work(gateway)
 
     parts = {"usage_log": not accounts.log.problem}
     parts |= {"redis": bool(gateway.sync.connected)} if gateway.sync else {}
@@ -51,10 +45,35 @@ def own_metrics(gateway: Gateway) -> Iterator[Metric]:
     yield _gauge("dependency_up", "1 while Redis, a source or the log works", "dependency", parts)
 
 
+def _open_work(gateway: Gateway) -> Iterator[Metric]:
+    """For autoscalers. `pool` is the worker's label of that name, and empty for those held."""
+    workers, waking = gateway.fleet.workers, gateway.dispatcher.waking.waiting
+    # Each model has a zero, as an autoscaler takes a missing series for a fault.
+    requests = Counter({(model, ""): waking[model] for model in gateway.fleet.catalog.listed})
+    seconds = defaultdict(float, dict.fromkeys(requests, 0.0))
+    for pool in gateway.scheduler.pools.values():
+        for job, target, work in pool.open_work():
+            worker = workers.get(target.worker) if target else None
+            series = job.model, worker.settings.labels.get("pool", "") if worker else ""
+            requests[series] += 1
+            if job.priority != BACKGROUND:  # A batch waits by design, and should not buy GPUs.
+                seconds[series] += work
+    for name, about, values in (
+        ("open_requests", "Requests held or running", requests),
+        ("queued_work_seconds", "Estimated GPU time that is waiting", seconds),
+    ):
+        family = GaugeMetricFamily(f"prefixgate_{name}", about, labels=["model", "pool"])
+        for series, value in values.items():
+            family.add_metric(series, value)
+        yield family
+
+
 def _fleet_metrics(gateway: Gateway) -> Iterator[Metric]:
     """What every gateway sees alike: take any one's."""
     fleet, targets = gateway.fleet, gateway.scheduler.targets.values()
-    yield GaugeMetricFamily("prefixgate_ready", "1 while any worker is in service", fleet.ready)
+    yield GaugeMetricFamily(
+        "prefixgate_ready", "1 while a worker serves, or can be woken", fleet.ready
+    )
     serving = {model: len(fleet.catalog.targets(model)) for model in fleet.catalog.listed}
     yield _gauge("model_workers", "Workers or ranks in service", "model", serving)
 

@@ -3,20 +3,18 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 import aiohttp
 
 from router.apis.continuation import Resumption
 from router.apis.editor import AnswerEditor, Edits
+from router.dispatch.carrier import Carrier, Incoming, Outgoing
 from router.dispatch.client import Reply
 from router.dispatch.failures import (
-    Dropped,
     Erred,
     NeedsTranslation,
     Unfit,
-    Unreachable,
     WorkerFailed,
     WorkersError,
 )
@@ -24,7 +22,6 @@ from router.dispatch.fitness import cache_not_isolated, honours_salt, targets_of
 from router.dispatch.handoff import Handoff
 from router.dispatch.outcome import AttemptResult
 from router.dispatch.request import Request
-from router.dispatch.shortcut import Shortcut
 from router.fleet.worker import Worker
 from router.protocol.asgi import JSON, ChunkWriter
 from router.protocol.bounds import LARGE_BODY, in_thread_if
@@ -53,8 +50,7 @@ class Attempt:
         self, request: Request, step: PlanStep, worker: Worker, handoff: Handoff | None = None
     ) -> None:
         self.request, self.reservation, self.worker = request, step.reservation, worker
-        self._response: aiohttp.ClientResponse | None = None
-        self._read_some: Callable[[], Awaitable[bytes]]
+        self._response: Incoming | None = None
         self.status = 200
         self.streaming = False
         """Whether output has been given out, so that another worker could only continue it."""
@@ -63,11 +59,8 @@ class Attempt:
         resumption = request.resumption
         if resumption and (as_ids := _prompt_as_ids(request, resumption, worker)):
             self._changes, resumption = self._changes | as_ids, resumption._replace(overlap="")
-        self._prefill_only, self._handoff, self._sent = (
-            step.prefill_only,
-            handoff,
-            time.monotonic(),
-        )
+        self._prefill_only, self._handoff = step.prefill_only, handoff
+        self._sent = time.monotonic()
         self.pull = None
         """Set if its worker has been told to take KV cache from another."""
         if not reservation.job.answers:
@@ -94,7 +87,7 @@ class Attempt:
         )
         self.editor: AnswerEditor = request.codec.editor(request.asked, edits)
 
-    async def start(self, session: aiohttp.ClientSession) -> Reply | bytes:
+    async def start(self, carrier: Carrier) -> Reply | bytes:
         """The whole answer, or a stream's first output."""
         request, changes, body = self.request, self._changes, self.request.body
         if request.needs_salt and not honours_salt(self.worker, request.codec):
@@ -113,36 +106,29 @@ class Attempt:
             **request.call.trace_headers,
             **self.worker.headers_for(self.reservation.target),
         }
+        outgoing = Outgoing(request, self.reservation, self.worker, headers, body)
+        self._response = response = await carrier.send(outgoing)
         try:
-            self._response = response = await session.post(
-                self.worker.url(request.path),
-                data=body,
-                headers=headers,
-                allow_redirects=False,
-            )
             if request.remainder:  # The answer's usage may need the prompt's length.
                 self.editor.set_prompt_tokens((await request.remainder.whole()).tokens)
             if response.status == 200 and response.content_type == "text/event-stream":
-                return await self._first_output(response)
-            body = await response.read()
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise Unreachable("it cannot be reached") from error
+                return await self._first_output()
+            body = await response.read_all()
         except aiohttp.ClientError as error:
-            kind = WorkerFailed if self._response else Dropped
-            raise kind("it closed the connection") from error
+            raise WorkerFailed("it closed the connection") from error
         return self._whole(response, body)
 
     def take_shortcut(self, write: ChunkWriter) -> None:
         """From now on, while `read` waits, ordinary events go straight to `write`."""
-        response = self._response
-        if response and response.connection and (transport := response.connection.transport):
-            self._read_some = Shortcut(response, transport, self.editor.passes, write).read
+        assert self._response is not None
+        self._response.take_shortcut(self.editor.passes, write)
 
     async def read(self) -> bytes:
         """A stream's next events. They are its last if `editor.closed` is then set."""
-        editor = self.editor
+        editor, response = self.editor, self._response
+        assert response is not None
         try:
-            while not editor.error and (data := await self._read_some()):
+            while not editor.error and (data := await response.read_some()):
                 events = editor.feed(data)
                 if editor.closed:
                     await self._drain()
@@ -208,9 +194,9 @@ class Attempt:
             prefill_saved=saved,
         )
 
-    async def _first_output(self, response: aiohttp.ClientResponse) -> Reply | bytes:
+    async def _first_output(self) -> Reply | bytes:
         """Keeps back what comes before it, so that a retry can start afresh."""
-        editor, self._read_some, opening = self.editor, response.content.readany, []
+        editor, opening = self.editor, []
         with contextlib.suppress(Erred):
             while not (editor.has_output or editor.closed):
                 events = await self.read()
@@ -223,11 +209,9 @@ class Attempt:
         self.streaming = True
         return b"".join(opening) or events
 
-    def _whole(self, response: aiohttp.ClientResponse, body: bytes) -> Reply:
+    def _whole(self, response: Incoming, body: bytes) -> Reply:
         request, status = self.request, response.status
-        headers = [
-            (n.lower(), value) for n, value in response.raw_headers if n.lower() in PASSED_ON
-        ]
+        headers = [(n.lower(), value) for n, value in response.headers if n.lower() in PASSED_ON]
         if status != 200:
             if not request.codec.universal and _lacks_route(request, status, body):
                 self.worker.lacks_route(request.path)
@@ -235,7 +219,7 @@ class Attempt:
                 kind = NeedsTranslation if request.codec.translatable else Unfit
                 raise kind(ApiError(404, message, code="api_not_supported"))
             return self._refused(Reply(status, request.codec.worker_error(status, body), headers))
-        if not request.codec.generates and response.headers.get("Content-Type") == TENSORS:
+        if not request.codec.generates and response.content_type == TENSORS:
             return Reply(status, self.editor.unread(body), headers)
         try:
             body = self.editor.whole(body)
@@ -279,12 +263,9 @@ class Attempt:
     async def _drain(self) -> None:
         """Reading to the end lets the connection be used again."""
         assert self._response is not None
-        if not self._response.content.is_eof():
-            try:
-                async with asyncio.timeout(0.05):
-                    await self._response.content.read()
-            except TimeoutError, aiohttp.ClientError:
-                pass  # The answer is whole; only the connection is lost.
+        with contextlib.suppress(TimeoutError, aiohttp.ClientError):  # The answer is whole.
+            async with asyncio.timeout(0.05):
+                await self._response.read_all()
 
 
 def _isolated(request: Request, worker: Worker, predicted: int) -> tuple[Fields, int | None]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-import aiohttp
 from msgspec.structs import replace
 
 from router.apis import CODECS
 from router.apis.codec import Asked
 from router.dispatch.attempt import Attempt
 from router.dispatch.blame import Blame
+from router.dispatch.carrier import Carrier, Connections
 from router.dispatch.client import Client
 from router.dispatch.failures import Unfit, WorkerFailed, WorkersError
 from router.dispatch.fitness import targets_of
@@ -22,6 +22,7 @@ from router.dispatch.outcome import AttemptResult, Outcome
 from router.dispatch.relay import Relay
 from router.dispatch.request import Call, Request
 from router.dispatch.resume import continuation, sent_so_far
+from router.dispatch.waking import Waking
 from router.dispatch.watchdog import Watchdog
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
@@ -45,7 +46,8 @@ class Dispatcher:
     intake: Intake
     fleet: Fleet
     watchdog: Watchdog
-    session: aiohttp.ClientSession
+    connections: Connections
+    waking: Waking
     settings: Settings
 
 
@@ -62,8 +64,9 @@ class Dispatch:
 
     outcome: Outcome
 
-    def __init__(self, dispatcher: Dispatcher, call: Call) -> None:
+    def __init__(self, dispatcher: Dispatcher, call: Call, carrier: Carrier | None = None) -> None:
         self._with, self._call = dispatcher, call
+        self._carrier = carrier or dispatcher.connections
         self._tenant: Tenant | None = None
         self._admitted = False
         self._model = ""
@@ -103,7 +106,7 @@ class Dispatch:
                 self._release(request.pool, plan)
             if not (again := await self._what_remains(first, request)):
                 break
-            request, job = again, blame.next_job(again)
+            request, job = again, self._carrier.retry(again.job, blame.next_job(again))
         raise error
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -140,6 +143,12 @@ class Dispatch:
         self._model = served.name
         if body.fields.get("stream") and CODECS[self._call.path].generates:
             client.expect_stream()
+        if self._with.waking.is_asleep(served):
+            began = time.monotonic()
+            try:
+                served = await self._with.waking.wait(served.name, len(raw))
+            finally:
+                self._queued += time.monotonic() - began
         request = await intake.read(
             self._call, self._tenant, body, served, early=not self._call.batch
         )
@@ -206,7 +215,8 @@ class Dispatch:
             form = request if step.reservation.job.answers else _for_prefill_worker(request)
             worker = workers[step.reservation.target.worker]
             self._attempt = attempt = Attempt(form, step, worker, handoff)
-            relay = Relay(attempt, blame, watchdog, self._with.session)
+            carrier = self._with.connections if step.prefill_only else self._carrier
+            relay = Relay(attempt, blame, watchdog, carrier)
             if not step.prefill_only:
                 await relay.run(client, beside)
             elif handoff and handoff.side_by_side:

@@ -41,6 +41,12 @@ def unfit_targets(
     return targets_of(set(served.workers).difference(fit))
 
 
+def outside(served: ServedModel, subset: frozenset[str] | None) -> frozenset[Target]:
+    if subset is None:
+        return frozenset()
+    return targets_of(w for w in served.workers if subset.isdisjoint((w.endpoint, w.url("").host)))
+
+
 def targets_of(workers: Iterable[Worker]) -> frozenset[Target]:
     return frozenset(target for worker in workers for target in worker.targets)
 

@@ -15,7 +15,7 @@ from router.apis.codec import Codec
 from router.apis.shapes import present
 from router.apis.steering import without_steering
 from router.dispatch.chains import Chains
-from router.dispatch.fitness import USUAL_ANSWERS, unfit_targets
+from router.dispatch.fitness import USUAL_ANSWERS, outside, unfit_targets
 from router.dispatch.request import Call, Request
 from router.fleet.catalog import ServedModel
 from router.fleet.fleet import Fleet
@@ -130,7 +130,8 @@ class Intake:
             priority=BACKGROUND if batch else _priority(call, tenant),
             home=home or None,
             pinned=bool(pinned),
-            unfit=unfit_targets(served, codec, call.path, length, needs_salt),
+            unfit=unfit_targets(served, codec, call.path, length, needs_salt)
+            | outside(served, call.subset),
             prefill_first=bool(batch and batch.on_prefilled and codec.one_token),
             may_pull=(plain := asked.reads_cache and not (pinned or asked.further_tokens)),
             may_split=plain

@@ -3,10 +3,9 @@
 import asyncio
 from typing import Protocol
 
-import aiohttp
-
 from router.dispatch.attempt import Attempt
 from router.dispatch.blame import Blame
+from router.dispatch.carrier import Carrier
 from router.dispatch.client import Client, Reply
 from router.dispatch.failures import WorkerFailed
 from router.protocol.errors import ClientLeft
@@ -21,10 +20,8 @@ class Watcher(Protocol):
 class Relay:
     """An attempt in flight. It keeps no time: the `Watchdog` looks at it now and then."""
 
-    def __init__(
-        self, attempt: Attempt, blame: Blame, watcher: Watcher, session: aiohttp.ClientSession
-    ) -> None:
-        self.attempt, self._blame, self._watcher, self._session = attempt, blame, watcher, session
+    def __init__(self, attempt: Attempt, blame: Blame, watcher: Watcher, carrier: Carrier) -> None:
+        self.attempt, self._blame, self._watcher, self._carrier = attempt, blame, watcher, carrier
         self.writing = False
         """Whether it waits for the client, and not for the worker."""
         self.quiet_since = attempt.reservation.started
@@ -92,7 +89,7 @@ class Relay:
 
     async def _pass_on(self, client: Client | None) -> None:
         attempt, editor = self.attempt, self.attempt.editor
-        events = await attempt.start(self._session)
+        events = await attempt.start(self._carrier)
         if attempt.status == 200:
             self._blame.accepted(attempt.request, attempt.worker)
         if client is None:

@@ -44,6 +44,8 @@ class Call(msgspec.Struct, frozen=True):
     headers: dict[str, str] = {}
     """The client's that go on to the worker."""
     content_type: str = ""
+    subset: frozenset[str] | None = None
+    """The only workers that a proxy in front allows, each as `ip:port` or as a bare address."""
 
 
 class Request(msgspec.Struct, frozen=True):

@@ -1,6 +1,6 @@
 """The model names that the fleet serves, and the pool behind each."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from router.protocol.errors import ApiError, UnknownModel
 from router.scheduling.pool import Pool
 from router.scheduling.scheduler import FleetScheduler
 from router.scheduling.target import Target
+from router.tokenizer.dialect import GENERIC
 
 ANY_MODEL = ""
 
@@ -33,14 +34,22 @@ class Catalog:
     try again. Workers that name no model are in every pool, and take names that nobody lists.
     """
 
-    def __init__(self, scheduler: FleetScheduler, aliases: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        scheduler: FleetScheduler,
+        aliases: Mapping[str, str],
+        always_listed: Collection[str] = (),
+    ) -> None:
         """`aliases` are the gateway's own, which no worker knows."""
+        self.always_listed = always_listed
+        """The models that may have no worker for a time."""
         self._scheduler, self._aliases = scheduler, aliases
         self.listed: dict[str, Model] = {}
         """The models that some worker lists now, in service or not."""
         self._served: dict[str, ServedModel] = {}
         self._any = ServedModel(ANY_MODEL, None, scheduler.pool(ANY_MODEL))
         self._deserted_since: dict[Pool, float] = {}
+        self.regroup([])
 
     def find(self, name: str | None, allowed: Sequence[str] | None = None) -> ServedModel:
         """To a tenant with a list of `allowed` models, no others exist."""
@@ -89,6 +98,12 @@ class Catalog:
                 self.listed[model.name] = longest
                 pool = self._pool(model, worker)
                 self._served[model.name] = ServedModel(model.name, longest, pool)
+        for name in self.always_listed:
+            if name not in self.listed:
+                last = self._served.get(name)
+                self.listed[name] = model = (last and last.model) or _unseen(name)
+                pool = last.pool if last else self._scheduler.pool(name)
+                self._served[name] = ServedModel(name, model, pool)
         self._forget_unloaded()
         takers: dict[str, list[Worker]] = {name: [] for name in (*self._served, ANY_MODEL)}
         for worker in known:
@@ -143,6 +158,11 @@ class Catalog:
         now, since = self._scheduler.clock(), self._deserted_since
         deserted = {served.pool for served in self._served.values()} - live
         self._deserted_since = {pool: since.get(pool, now) for pool in deserted}
+
+
+def _unseen(name: str) -> Model:
+    card = {"id": name, "object": "model", "created": 0, "owned_by": "prefixgate"}
+    return Model(name, name, name, name, None, GENERIC, card)
 
 
 def _context(model: Model) -> float:

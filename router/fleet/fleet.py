@@ -49,7 +49,8 @@ class Fleet:
         self.scheduler = scheduler
         self._session = session
         self.readers = Readers(settings)
-        self.catalog = Catalog(scheduler, settings.aliases)
+        always_listed = [model.name for model in settings.models if model.scales_to_zero]
+        self.catalog = Catalog(scheduler, settings.aliases, always_listed)
         self.workers: dict[str, Worker] = {}
         self.doubts_elsewhere: dict[str, str] = {}
         """Other gateways' `doubts`. The leader follows events for all, but sees only its share."""
@@ -61,7 +62,9 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        return any(not worker.problem for worker in self.workers.values())
+        """Whether a request could be served, now or once a pool has woken."""
+        in_service = any(not worker.problem for worker in self.workers.values())
+        return in_service or bool(self.catalog.always_listed)
 
     def set_source(
         self, source: str, entries: Iterable[WorkerSettings], unready: Collection[str] = ()

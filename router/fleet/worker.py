@@ -44,6 +44,11 @@ class Worker:
         return self.settings.known_as
 
     @property
+    def endpoint(self) -> str:
+        url = self.url("")
+        return f"{url.host_subcomponent}:{url.port}"
+
+    @property
     def key(self) -> str:
         return self.settings.api_key.get_secret_value() if self.settings.api_key else ""
 

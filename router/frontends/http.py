@@ -31,6 +31,8 @@ from router.protocol.sse import KEEP_ALIVE
 from router.scheduling.plan import Reservation
 from router.tenants.tenant import Tenant
 
+CARRIER, SUBSET = "prefixgate.carrier", "prefixgate.subset"
+"""The keys under which the picker gives a scope its `Carrier`, and `Call.subset`."""
 HANG_UP = (b"connection", b"close")
 KEEP_ALIVE_CHECK = 7.0
 """A stream that is silent from one check to the next gets a keep-alive: within 15 s, at worst."""
@@ -42,10 +44,9 @@ _is_printable = re.compile(rb"[ -~]*").fullmatch
 async def serve_http(gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
     """Answer a POST to one of the paths in `CODECS`."""
     call = gateway.accounts.open(_call(scope, gateway.passed_headers))
-    client, dispatch = (
-        _HttpClient(call, send, scope.get(CHUNK_WRITER)),
-        Dispatch(gateway.dispatcher, call),
-    )
+    carrier = scope.get(CARRIER)
+    client = _HttpClient(call, send, scope.get(CHUNK_WRITER), keeps_alive=carrier is None)
+    dispatch = Dispatch(gateway.dispatcher, call, carrier)
     refusal = None
     try:
         with dispatch:
@@ -88,6 +89,7 @@ def _call(scope: Scope, passed: frozenset[bytes]) -> Call:
         None,
         headers,
         content_type,
+        scope.get(SUBSET),
     )
 
 
@@ -108,7 +110,10 @@ async def _receive(gateway: Gateway, scope: Scope, receive: Receive) -> bytes:
 class _HttpClient:
     """The `Client` that writes to an ASGI connection."""
 
-    def __init__(self, call: Call, send: Send, chunks: ChunkWriter | None) -> None:
+    def __init__(
+        self, call: Call, send: Send, chunks: ChunkWriter | None, keeps_alive: bool
+    ) -> None:
+        self._keeps_alive = keeps_alive
         self._call, self._send, self._chunks = call, send, chunks
         self.tenant: Tenant | None = None
         self._route: list[Header] = []
@@ -117,7 +122,9 @@ class _HttpClient:
         self._timer: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     def expect_stream(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_CHECK, self._check_silence)
+        if self._keeps_alive:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(KEEP_ALIVE_CHECK, self._check_silence)
 
     def stop_keep_alives(self) -> None:
         if self._timer:

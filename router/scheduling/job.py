@@ -35,6 +35,8 @@ class Job(msgspec.Struct, frozen=True, eq=False):
     """The worker that it goes to, unless that has left or failed it."""
     pinned: bool = False
     """Whether no worker but `home` will do."""
+    placed: bool = False
+    """Whether a proxy in front has sent it to `home` already."""
     unfit: frozenset[Target] = frozenset()
     """Workers that cannot take it, as for its length or its API."""
     avoid: frozenset[Target] = frozenset()

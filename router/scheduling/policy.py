@@ -64,6 +64,11 @@ class Context:
         blocks, size = self.tree.match(job.prompt.hashes), self.block_size
         return {target: blocks.get(target.shelf, 0) * size for target in targets}
 
+    def fallbacks(self, job: Job, chosen: Target) -> list[Target]:
+        """The other candidates, for a proxy that cannot reach `chosen`: by match, then by load."""
+        hits = self.hits(job)
+        return sorted(hits.keys() - {chosen}, key=lambda each: (-hits[each], each.load.requests))
+
     def below_device(self, job: Job, target: Target) -> int:
         """The tokens of a worker's hit that it would load from host memory or disk."""
         if not target.shelf.tiered:

@@ -1,7 +1,7 @@
 """One model's workers, its queue, and what it has learned."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,6 +25,14 @@ from router.tokenizer.prompt import Prompt
 RETRY_AFTER = 5
 REVIEW_INTERVAL = 0.5
 DEFERRED_REVIEWED = 8
+
+
+class OpenWork(NamedTuple):
+    """A request, its worker unless it waits, and its GPU time that is queued or yet to prefill."""
+
+    job: Job
+    target: Target | None
+    seconds: float
 
 
 class Pool:
@@ -77,7 +85,9 @@ class Pool:
         """Take a request. `on_decided` gets its plan or its refusal, at once or after a wait."""
         entry = QueueEntry(job, on_decided, job.arrived - self._retries.waited_before(job))
         candidates = self.context.candidates(job)
-        if not candidates:
+        if job.placed and job.home:
+            self._start(entry, Start(job.home, self.context.hits_on(job, [job.home]), "fallback"))
+        elif not candidates:
             on_decided(_no_worker())
         elif not job.computes:
             idlest = self.policy.cheapest(candidates, lambda target: target.load.requests)
@@ -89,7 +99,7 @@ class Pool:
             self._start_waiting(None)
         while entry.wait and self._overfull():
             expendable = self.queue.most_expendable(self._clock() - self._settings.ttft)
-            self._refuse(expendable, _overloaded(429, "queue_full", "The gateway's queue is full."))
+            self._refuse(expendable, queue_full())
         return entry
 
     def match_has_ended(self, hashes: bytes) -> bool:
@@ -127,8 +137,7 @@ class Pool:
         """Called every `TICK`, since time alone frees workers and ends waits."""
         now, timeout = self._clock(), self._settings.timeout
         while self.queue and (oldest := self.queue.oldest).job.arrived + timeout <= now:
-            message = f"No worker had room for this request within {timeout:g} s."
-            self._refuse(oldest, _overloaded(503, "queue_timeout", message))
+            self._refuse(oldest, queue_timeout(timeout))
         if self.queue and now >= self._review_at:
             # The caches change under those who wait, so the next few are priced again.
             self._review_at = now + REVIEW_INTERVAL
@@ -193,26 +202,15 @@ class Pool:
         if not (target.shelf.claimed or target.own_load.requests):
             target.went_idle(now)
 
-    def open_requests(self) -> Counter[str]:
-        """By model name: the requests that wait or run."""
-        waiting = Counter(entry.job.model for entry in self.queue.entries)
-        return waiting + Counter(
-            reservation.job.model for reservation in self.running if reservation.job.answers
-        )
-
-    def waiting_work(self) -> dict[str, float]:
-        """By model name: the GPU time that is queued here, or is prefill still to be done."""
-        now, seconds = self._clock(), list[tuple[Job, float]]()
-        seconds += [(entry.job, entry.wait.work) for entry in self.queue.entries if entry.wait]
+    def open_work(self) -> Iterator[OpenWork]:
+        """Each request that waits or runs."""
+        now = self._clock()
+        for entry in self.queue.entries:
+            yield OpenWork(entry.job, None, entry.wait.work if entry.wait else 0.0)
         for each in self.running:
-            if each.prefill:  # Its share of the backlog, so that the gateways' figures add up.
-                share = each.prefill / each.target.load.prefill
-                seconds.append((each.job, share * each.target.backlog.seconds(now)))
-        work: dict[str, float] = {}
-        for job, more in seconds:
-            if job.priority != BACKGROUND:  # A batch waits by design, and should not buy GPUs.
-                work[job.model] = work.get(job.model, 0.0) + more
-        return work
+            # Its share of the backlog, so that the gateways' figures add up.
+            share = each.prefill and each.prefill / each.target.load.prefill
+            yield OpenWork(each.job, each.target, share * each.target.backlog.seconds(now))
 
     def _start_waiting(self, freed: list[Target] | None) -> None:
         while self.queue:
@@ -301,7 +299,7 @@ class Pool:
         lock = self.context.tree.lock(target.shelf, self._stored_part(job, target), now)
         self.prefix_locked(target, lock, tokens, cached if pull else 0)
         # It may wait for room or for pages from elsewhere, for a time that no model gives.
-        starts_at_once = target.free_blocks >= 0 and not (lock.loaded or pull)
+        starts_at_once = target.free_blocks >= 0 and not (lock.loaded or pull or job.placed)
         reservation = Reservation(
             job,
             target,
@@ -359,5 +357,10 @@ def _no_worker() -> ApiError:
     return ApiError(503, "No worker is available.", code="no_worker", retry_after=1)
 
 
-def _overloaded(status: int, code: str, message: str) -> ApiError:
-    return ApiError(status, message, code=code, retry_after=RETRY_AFTER)
+def queue_full() -> ApiError:
+    return ApiError(429, "The gateway's queue is full.", code="queue_full", retry_after=RETRY_AFTER)
+
+
+def queue_timeout(seconds: float) -> ApiError:
+    message = f"No worker had room for this request within {seconds:g} s."
+    return ApiError(503, message, code="queue_timeout", retry_after=RETRY_AFTER)

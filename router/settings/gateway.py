@@ -22,6 +22,7 @@ from router.protocol.keys import is_loopback
 from router.scheduling.settings import QueueSettings
 from router.sections import BaseUrl, Section, split_url
 from router.settings.models import ModelName, ModelSettings
+from router.settings.picker import PickerSettings
 from router.settings.workers import Discovery, HealthSettings, WorkerSettings
 
 Key = Annotated[SecretStr, Field(min_length=8)]
@@ -51,17 +52,38 @@ def _origin(text: str) -> str:
 Origin = Annotated[str, AfterValidator(_origin)]
 
 
+def _read_keys(file: str) -> list[str]:
+    try:
+        lines = Path(file).read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise ValueError(f"keys_file {file} cannot be read: {cause}") from None
+    keys = [key for line in lines if (key := line.strip()) and not key.startswith("#")]
+    if not (keys and all(re.fullmatch(r"[!-~]{8,}", key) for key in keys)):
+        raise ValueError(f"keys_file {file} needs a key a line: 8 or more of ASCII, with no spaces")
+    return keys
+
+
 class TenantSettings(Section):
     """One tenant's keys and limits."""
 
     name: str = Field(pattern=r"^[\w.@-]{1,64}$")
     keys: list[Key] = Field(min_length=1)
+    keys_file: Path | None = None
     requests_per_minute: int | None = Field(default=None, gt=0)
     tokens_per_minute: int | None = Field(default=None, gt=0)
     max_concurrency: int | None = Field(default=None, gt=0)
     max_priority: int = Field(default=0, ge=-99, le=99)
     cache_group: str | None = None
     models: list[ModelName] | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_keys_from_file(cls, given: Any) -> Any:
+        if not (isinstance(given, dict) and isinstance(file := given.get("keys_file"), str)):
+            return given
+        inline = given.get("keys") or []
+        return given | {"keys": inline + _read_keys(file) if isinstance(inline, list) else inline}
 
     @classmethod
     def anonymous(cls) -> Self:
@@ -177,6 +199,7 @@ class Settings(Section):
 
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
+    admin_port: int | None = Field(default=None, gt=0, le=65535)
     workers: list[WorkerSettings] = []
     worker_api_key: SecretStr | None = None
     discovery: Discovery = Discovery()
@@ -199,6 +222,7 @@ class Settings(Section):
     health: HealthSettings = HealthSettings()
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
+    picker: PickerSettings = PickerSettings()
     batch: BatchSettings = BatchSettings()
     usage: UsageSettings = UsageSettings()
     tracing: TracingSettings = TracingSettings()
@@ -236,6 +260,8 @@ class Settings(Section):
         pinned_for = {name for pin in self.pins for name in pin.tenants}
         if unknown := pinned_for - {tenant.name for tenant in tenants}:
             raise ValueError(f"a pin names {min(unknown)!r}, which is not a tenant")
+        if self.admin_port == self.port:
+            raise ValueError("admin_port must differ from port")
         if self.processes > 1 and not self.redis.url:
             raise ValueError("several processes share their tree through Redis: set redis.url")
         return self

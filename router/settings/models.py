@@ -31,3 +31,4 @@ class ModelSettings(Section):
     tokenizer: ModelName | None = None
     chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
     aliases: list[ModelName] = []
+    scales_to_zero: bool = False

@@ -88,11 +88,24 @@ class ServiceSettings(Traits):
         return {"service": value} if isinstance(value, str) else value
 
 
+class InferencePoolSettings(Traits):
+    """An InferencePool whose pods are workers, and their traits."""
+
+    name: str = Field(min_length=1, max_length=253, pattern=r"^[-.a-z0-9]+$")
+    namespace: str | None = Field(default=None, pattern=KUBERNETES_NAME)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
 class Discovery(Section):
     """Where to find workers that are not listed one by one."""
 
     dns: list[DnsSettings] = []
     kubernetes: list[ServiceSettings] = []
+    inference_pools: list[InferencePoolSettings] = []
     interval: float = Field(default=5.0, gt=0)
 
 

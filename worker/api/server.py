@@ -88,7 +88,9 @@ def _publisher(engine: Engine, options: WorkerOptions) -> Publisher | None:
         return None
     if not (is_loopback(options.host) if options.cache_events is None else options.cache_events):
         return None
-    publisher = Publisher(options.host if options.cache_events else None, bool(options.api_key))
+    publisher = Publisher(
+        options.host if options.cache_events else None, bool(options.api_key), options.events_port
+    )
     engine.publish_events(publisher.report)
     return publisher
 

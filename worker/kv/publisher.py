@@ -17,14 +17,14 @@ REPLAY_BYTES = 64 << 20
 class Publisher:
     """The worker's two ZMQ sockets: one for live events, and one that replays recent batches."""
 
-    def __init__(self, host: str | None, keyed: bool) -> None:
+    def __init__(self, host: str | None, keyed: bool, port: int | None = None) -> None:
         """Without a `host`, they are Unix sockets that only the worker's own user can reach."""
         public, self._secret = zmq.curve_keypair() if keyed else (b"", b"")
         self.key = public.decode() or None
         """CurveZMQ never sends a server's public key, so only those who are told it can connect."""
         self.endpoint: str | None = None
         self.replay_endpoint: str | None = None
-        self._host = host
+        self._host, self._port = host, port
         self._unsent: list[CacheEvent] = []
         self._reported = asyncio.Event()
         self._history: deque[tuple[int, bytes]] = deque()
@@ -37,8 +37,8 @@ class Publisher:
             context.linger = 0
             with context.socket(zmq.PUB) as live, context.socket(zmq.ROUTER) as replay:
                 replay.sndhwm = 0  # A replay is bounded already, and must not lose its end.
-                self.endpoint = self._bind(live, f"{folder}/events")
-                self.replay_endpoint = self._bind(replay, f"{folder}/replay")
+                self.endpoint = self._bind(live, f"{folder}/events", 0)
+                self.replay_endpoint = self._bind(replay, f"{folder}/replay", 1)
                 async with asyncio.TaskGroup() as group:
                     group.create_task(self._send(live))
                     group.create_task(self._replay(replay))
@@ -47,7 +47,7 @@ class Publisher:
         self._unsent.append(event)
         self._reported.set()
 
-    def _bind(self, listener: zmq.asyncio.Socket, path: str) -> str:
+    def _bind(self, listener: zmq.asyncio.Socket, path: str, offset: int) -> str:
         if self._secret:
             listener.curve_secretkey, listener.curve_server = self._secret, True
         if self._host is None:
@@ -56,6 +56,9 @@ class Publisher:
         family, *_, (address, *_) = socket.getaddrinfo(self._host, None)[0]
         listener.ipv6 = family == socket.AF_INET6
         host = f"[{address}]" if family == socket.AF_INET6 else address
+        if self._port:
+            listener.bind(f"tcp://{host}:{self._port + offset}")
+            return f"tcp://*:{self._port + offset}"
         return f"tcp://*:{listener.bind_to_random_port(f'tcp://{host}')}"
 
     async def _send(self, live: zmq.asyncio.Socket) -> None:

@@ -60,6 +60,8 @@ async def test_queued_work_rises_with_the_queue_and_returns_to_zero():
         streams.cancel()
         await asyncio.wait([streams])
         await eventually(
-            lambda: not any(pool.open_requests() for pool in front.gateway.scheduler.pools.values())
+            lambda: (
+                not any(list(pool.open_work()) for pool in front.gateway.scheduler.pools.values())
+            )
         )
         assert metric(await scraped(front), "queued_work_seconds", model="mock") == 0

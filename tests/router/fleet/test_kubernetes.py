@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 import yaml
@@ -9,7 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from lightkube.resources.discovery_v1 import EndpointSlice
 
-from router.fleet.discovery import kubernetes
+from router.fleet.discovery import watched
 from router.fleet.discovery.slices import read_slices
 from router.settings.workers import ServiceSettings
 from tests.mocks import DONE, MockWorker, chat, gateway
@@ -37,6 +38,7 @@ def part(name, endpoints, port=8000, family="IPv4", **fields):
 class ApiServer:
     def __init__(self):
         self.slices, self.watches, self.lists, self.broken = {}, [], 0, False
+        self.opened, self.hangs_up = 0, False
 
     def put(self, pod, worker, **conditions):
         self.slices[pod] = part(pod, [endpoint(pod, **conditions)], worker.port)
@@ -58,8 +60,10 @@ class ApiServer:
         response, events = web.StreamResponse(), asyncio.Queue()
         await response.prepare(request)
         self.watches[:] = [events]
-        while True:
+        self.opened += 1
+        while not self.hangs_up:
             await response.write(json.dumps(await events.get()).encode() + b"\n")
+        return response
 
 
 @pytest.fixture
@@ -76,7 +80,7 @@ async def api(tmp_path, monkeypatch):
         }
         (tmp_path / "kubeconfig").write_text(yaml.safe_dump(config))
         monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
-        monkeypatch.setattr(kubernetes, "PAUSE", 0.01)
+        monkeypatch.setattr(watched, "PAUSE", 0.01)
         yield api
 
 
@@ -136,7 +140,7 @@ async def test_a_pod_that_turns_ready_or_moves_is_probed_at_once(api):
 
 @pytest.mark.parametrize("ending", ["410", "silence"])
 async def test_a_missed_delete_is_mended_and_an_error_keeps_the_list(api, ending, monkeypatch):
-    monkeypatch.setattr(kubernetes, "WATCH_SECONDS", 0.1 if ending == "silence" else 600)
+    monkeypatch.setattr(watched, "WATCH_SECONDS", 0.1 if ending == "silence" else 600)
 
     def end_watch():
         if ending == "410":
@@ -216,3 +220,14 @@ def test_one_of_several_ports_must_be_named():
     assert worker.known_as == "a.theirs:8000"
     with pytest.raises(LookupError, match="http, metrics"):
         read(several)
+
+
+async def test_a_watch_that_ends_at_once_is_not_reopened_in_a_tight_loop(api, monkeypatch):
+    monkeypatch.setattr(watched, "PAUSE", 0.2)
+    api.hangs_up = True
+    async with MockWorker() as worker:
+        api.put("pod", worker)
+        began = time.monotonic()
+        async with following():
+            await eventually(lambda: api.opened >= 4)
+        assert api.opened <= 2 + (time.monotonic() - began) / 0.2

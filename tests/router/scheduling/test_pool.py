@@ -87,10 +87,14 @@ def test_tenants_share_equally_however_many_requests_each_sends(policy):
 @EVERY_KIND
 def test_work_that_waits_is_estimated(policy):
     rig, _ = blocked(policy)
-    before = rig.pool.waiting_work()[""]
+    before = sum(each.seconds for each in rig.pool.open_work())
     rig.submit(unique(19_500))
     # The default policy also counts the time for which a request would fill the cache.
-    assert 1.85 < rig.pool.waiting_work()[""] / before < (4 if policy == "prefix" else 2.15)
+    assert (
+        1.85
+        < sum(each.seconds for each in rig.pool.open_work()) / before
+        < (4 if policy == "prefix" else 2.15)
+    )
 
 
 @pytest.mark.parametrize(
