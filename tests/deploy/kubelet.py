@@ -28,7 +28,8 @@ class Kubelet:
     def __init__(self, namespace, network, folder, http):
         self.namespace, self.network, self.folder, self.http = namespace, network, folder, http
         self.pods = {}
-        namespace.cluster.create("/api/v1/nodes", NODE, {"topology.kubernetes.io/zone": ZONE})
+        if not namespace.cluster.call("GET", "/api/v1/nodes")["items"]:
+            namespace.cluster.create("/api/v1/nodes", NODE, {"topology.kubernetes.io/zone": ZONE})
 
     async def run(self):
         async with asyncio.TaskGroup() as group:

@@ -117,6 +117,7 @@ def test_vllm_publishes_events_where_the_gateway_listens(objects, tmp_path):
     service = settings.discovery.kubernetes[0]
     assert json.loads(command[command.index("--kv-events-config") + 1]) == {
         "enable_kv_cache_events": True,
+        "publisher": "zmq",
         "endpoint": f"tcp://*:{service.events_port}",
         "replay_endpoint": f"tcp://*:{service.replay_port}",
     }
@@ -180,8 +181,10 @@ def test_autoscaling_follows_its_own_release_and_model(objects, tmp_path):
 
     cases, up = [], f'up{{job="{job}"}}'
     for threshold, metric in [("0.5", "queued_work_seconds"), ("32", "open_requests")]:
-        own = [(f'prefixgate_{metric}{{job="{job}",model={model},pod="{n}"}}', n) for n in (3, 4)]
+        series = f'prefixgate_{metric}{{job="{job}",model={model}'
+        own = [(f'{series},pool="large"}}', 3), (f"{series}}}", 4)]  # The second is held.
         others = [
+            (f'{series},pool="another"}}', 100),
             (f'prefixgate_{metric}{{job="{job}",model="other"}}', 100),
             (f'prefixgate_{metric}{{job="other",model={model}}}', 100),
         ]
@@ -221,7 +224,10 @@ MONITORED = {"monitoring": {"podMonitor": True, "prometheusUrl": "http://prometh
         (pool(apiKey="sk-example"), "pools.a.apiKey is only for"),
         (pool(**SCALED), "needs monitoring.prometheusUrl"),
         (pool(autoscaling={"enabled": True, "minReplicas": 9}) | MONITORED, "above maxReplicas"),
-        ({"pools": {"a": SCALED, "b": SCALED}} | MONITORED, "autoscale one"),
+        ({"picker": {"enabled": True}}, "networkPolicy.proxies is missing"),
+        ({"gateway": {"enabled": False}}, "nothing would serve"),
+        ({"httpRoute": {"enabled": True}}, "parentRefs is missing"),
+        ({"settings": {"tenants": [{"name": "acme"}]}}, "acme has no keys"),
         ({"settings": {"api_key": "sk-example"}}, "use existingSecret"),
         ({"settings": {"redis": {"url": "redis://other"}}}, "use redis.urlSecret"),
         ({"settings": {"redis": {"cluster": True}}}, "need redis.urlSecret"),

@@ -16,18 +16,21 @@ OPERATORS = [
 ]
 
 
-def define(cluster, group, version, kind):
-    """An operator's kind, without its schema."""
-    anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+
+
+def define(cluster, group, version, kind, schema=ANYTHING):
     served = {"name": version, "served": True, "storage": True}
     spec = {
         "group": group,
         "scope": "Namespaced",
         "names": {"kind": kind, "plural": f"{kind.lower()}s"},
-        "versions": [served | {"schema": {"openAPIV3Schema": anything}}],
+        "versions": [served | {"schema": {"openAPIV3Schema": schema}}],
     }
     path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
-    cluster.create(path, f"{kind.lower()}s.{group}", spec=spec)
+    approval = {"api-approved.kubernetes.io": "unapproved, for a test"}
+    metadata = {"name": f"{kind.lower()}s.{group}", "annotations": approval}
+    cluster.call("POST", path, {"metadata": metadata, "spec": spec})
 
 
 def is_discoverable(cluster, kind):
@@ -72,14 +75,15 @@ async def test_every_pod_is_admitted_and_only_gateways_get_a_token(full):
     assert has_token == {"gateway": True, "batches": True} | without
 
 
-async def test_network_policies_admit_only_gateways(full):
+async def test_network_policies_admit_only_gateways_and_workers(full):
     await all_pods(full)
     admitted = {}
     for policy in full.list("networkpolicies", "networking.k8s.io"):
         (guarded,) = selected(full, policy["spec"]["podSelector"])
         gateways, *admitted[guarded] = policy["spec"]["ingress"]
-        (peer,) = gateways["from"]
-        assert selected(full, peer["podSelector"]) == {"gateway", "batches"}
+        peers = {name for peer in gateways["from"] for name in selected(full, peer["podSelector"])}
+        workers = set() if guarded == "redis" else {"pool-own", "pool-large"}
+        assert peers == {"gateway", "batches"} | workers
     clients = EVERY_OPTION["networkPolicy"]["workerClients"]
     extra = [{"from": clients, "ports": [{"port": "http", "protocol": "TCP"}]}]
     assert admitted == {"redis": [], "pool-own": extra, "pool-large": extra}

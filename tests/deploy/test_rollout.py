@@ -13,10 +13,14 @@ from pathlib import Path
 import httpx
 from huggingface_hub import snapshot_download
 
+from benchmark import envoy
 from tests.deploy.chart import merged
 from tests.deploy.kubelet import PERIOD, ZONE, Kubelet
 from tests.deploy.network import offered_to_pods
-from tests.support import MODEL
+from tests.deploy.test_chart_values import PROXIES
+from tests.deploy.test_cluster import ANYTHING, define, is_discoverable
+from tests.router.test_picker import running_envoy
+from tests.support import MODEL, eventually, free_port
 
 # Eight seconds of them. Idle new workers take all new requests, so the old ones' streams must
 # outlast both minReadySeconds and the delay before SIGTERM.
@@ -49,9 +53,10 @@ class Stream:
 
 
 class Release:
-    def __init__(self, kubelet):
+    def __init__(self, kubelet, values=VALUES, service="prefixgate-gateway"):
+        self.service = service
         self.kubelet, self.namespace, self.http = kubelet, kubelet.namespace, kubelet.http
-        self.values, self.streams = VALUES, []
+        self.values, self.streams = values, []
 
     async def change(self, values):
         """Install or upgrade, and wait until only the new pods are left."""
@@ -67,7 +72,7 @@ class Release:
             status, replicas = deployment["status"], deployment["spec"]["replicas"]
             if status.get("observedGeneration") != deployment["metadata"]["generation"]:
                 return False
-            if not status.get("updatedReplicas") == status.get("availableReplicas") == replicas:
+            if {status.get("updatedReplicas", 0), status.get("availableReplicas", 0)} != {replicas}:
                 return False
             wanted += replicas
         return len(self.namespace.list("pods")) == wanted
@@ -76,7 +81,7 @@ class Release:
         return {pod["metadata"]["name"] for pod in self.namespace.pods(component)}
 
     def gateways(self):
-        return [at for service, at in self.kubelet.endpoints() if service == "prefixgate-gateway"]
+        return [at for service, at in self.kubelet.endpoints() if service == self.service]
 
     async def get(self, path, key):
         url = f"http://{self.gateways()[0]}:8000{path}"
@@ -125,7 +130,7 @@ class Release:
 
 
 @contextlib.asynccontextmanager
-async def running_pods(cluster, network):
+async def running_pods(cluster, network, name="rollout"):
     # A new connection for each request, as a Service balances connections.
     limits = httpx.Limits(max_keepalive_connections=0)
     with tempfile.TemporaryDirectory() as folder:
@@ -135,7 +140,7 @@ async def running_pods(cluster, network):
             offered_to_pods(cluster.port),
             asyncio.TaskGroup() as group,
         ):
-            kubelet = Kubelet(cluster.namespace("rollout"), network, Path(folder), http)
+            kubelet = Kubelet(cluster.namespace(name), network, Path(folder), http)
             running = group.create_task(kubelet.run())
             yield kubelet
             running.cancel()
@@ -171,3 +176,84 @@ async def test_no_request_fails_while_workers_and_then_gateways_are_replaced(clu
         for worker in status["workers"]:
             assert worker["labels"] == {"pool": "a", "gpu": "h100", "zone": ZONE}
             assert worker["events"] == "followed"
+
+
+def required(**fields):
+    return {"type": "object", "required": list(fields), "properties": fields}
+
+
+PORT = required(number={"type": "integer"})
+INFERENCE_POOL = required(
+    spec=required(
+        selector=required(matchLabels=ANYTHING),
+        targetPorts={"type": "array", "items": PORT},
+        endpointPickerRef=required(
+            name={"type": "string"}, port=PORT, failureMode={"type": "string"}
+        ),
+    )
+)
+
+
+def by_header(port, picker):
+    """Envoy's other way to follow a picker, which takes any address and only one."""
+    config = envoy.config(port, 9002, [])
+    to_picker, _ = clusters = config["static_resources"]["clusters"]
+    (endpoint,) = to_picker["load_assignment"]["endpoints"][0]["lb_endpoints"]
+    endpoint["endpoint"]["address"]["socket_address"]["address"] = picker
+    header = {"use_http_header": True, "http_header_name": envoy.DESTINATION}
+    kind = {"type": "ORIGINAL_DST", "lb_policy": "CLUSTER_PROVIDED"}
+    clusters[1] = {"name": "workers", "original_dst_lb_config": header} | kind
+    return config
+
+
+async def test_the_picker_wakes_a_pool_and_follows_its_rollout_with_the_cache(cluster, network):
+    define(cluster, "inference.networking.k8s.io", "v1", "InferencePool", INFERENCE_POOL)
+    await eventually(lambda: is_discoverable(cluster, "InferencePool"))
+    pool = {
+        "model": snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*"]),
+        "replicas": 0,
+        "args": ["--emulate", "--link-bandwidth=10"],
+        "rollout": {"minReadySeconds": 2, "stopDelaySeconds": 3},
+    }
+    picker = {"enabled": True, "replicas": 1, "fallbacks": 0}
+    values = {"gateway": {"enabled": False}, "picker": picker, "pools": {"a": pool}} | PROXIES
+    async with running_pods(cluster, network, "picking") as kubelet:
+        release, port = Release(kubelet, merged(VALUES, values), "prefixgate-picker"), free_port()
+        await release.change({})
+
+        async def ask(prompt):
+            body = {"model": "small", "prompt": prompt, "max_tokens": 8}
+            key = {"authorization": f"Bearer {release.keys['api-key']}"}
+            response = await kubelet.http.post(
+                f"http://127.0.0.1:{port}/v1/completions", json=body, headers=key
+            )
+            usage = response.raise_for_status().json()["usage"]
+            return response.headers["x-prefixgate-worker"].removesuffix(":8000"), usage
+
+        async def is_waiting():
+            metrics = (await release.get("/metrics", release.keys["admin-key"])).text
+            return 'prefixgate_open_requests{model="small",pool=""} 1' in metrics
+
+        async with running_envoy(by_header(port, release.gateways()[0]), port):
+            first = asyncio.create_task(ask(story := "A long story. " * 500))
+            await eventually(is_waiting)
+            pickers, scale = release.pods("picker"), {"spec": {"replicas": 1}}
+            deployment = release.namespace.path("deployments/prefixgate-pool-a", "apps")
+            cluster.call("PATCH", f"{deployment}/scale", scale)
+            old, _ = await first
+            assert {old} == release.pods("pool-a")
+
+            cluster.call(
+                "PATCH",
+                deployment,
+                {"spec": {"template": {"metadata": {"annotations": {"new": "1"}}}}},
+            )
+            while old in release.pods("pool-a"):
+                await ask(f"{time.monotonic()}")
+                await asyncio.sleep(PERIOD)
+            worker, usage = await ask(story)
+            assert {worker} == release.pods("pool-a") == await release.workers()
+            assert usage["prefix_cached_tokens"] > 0.9 * usage["prompt_tokens"]
+            (described,) = (await release.status())["workers"]
+            assert described["labels"] == {"pool": "a", "gpu": "h100"}
+            assert release.pods("picker") == pickers

@@ -28,13 +28,20 @@ from tests.support import eventually, free_port, serving
 
 
 @contextlib.asynccontextmanager
-async def running_envoy(config):
+async def running_envoy(config, port):
     process = await asyncio.create_subprocess_exec(
         Path(sys.executable).with_name("envoy"),
         *("--concurrency", "1", "--disable-hot-restart", "--log-level", "error"),
         *("--config-yaml", json.dumps(config)),
     )
+
+    async def listens():
+        with contextlib.suppress(httpx.ConnectError):
+            async with httpx.AsyncClient() as http:
+                return await http.get(f"http://127.0.0.1:{port}/health")
+
     try:
+        await eventually(listens, 60)
         yield
     finally:
         process.kill()
@@ -50,16 +57,11 @@ async def behind_envoy(*workers, mode="FULL_DUPLEX_STREAMED", picker=None, **set
     config = envoy.config(port, picker["port"], ports, settings.picker.tls, mode)
     app, url = create_app(settings, frontend=picking), f"http://127.0.0.1:{port}"
 
-    async def listens():
-        with contextlib.suppress(httpx.ConnectError):
-            return await http.get("/health")
-
     async with (
         serving(app) as admin,
-        running_envoy(config),
+        running_envoy(config, port),
         httpx.AsyncClient(base_url=url, timeout=60) as http,
     ):
-        await eventually(listens, 60)
         front = Front(url, app.gateway, http)
         front.admin = admin
         yield front

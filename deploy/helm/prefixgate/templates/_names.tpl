@@ -7,13 +7,18 @@
 {{ .Values.existingSecret | default (printf "%s-keys" (include "prefixgate.name" .)) }}
 {{- end }}
 
-{{/* Selects every gateway, the one that owns the batches too. */}}
+{{/* Selects every gateway, the one that owns the batches and the pickers too. */}}
 {{- define "prefixgate.allGateways" -}}
 matchLabels:
   app.kubernetes.io/name: prefixgate
   app.kubernetes.io/instance: {{ .Release.Name | quote }}
 matchExpressions:
-  - {key: app.kubernetes.io/component, operator: In, values: [gateway, batches]}
+  - {key: app.kubernetes.io/component, operator: In, values: [gateway, batches, picker]}
+{{- end }}
+
+{{/* What the InferencePool selects: every worker that this release runs. */}}
+{{- define "prefixgate.allWorkers" -}}
+prefixgate/worker-of: {{ .Release.Name | quote }}
 {{- end }}
 
 {{/* The rest take a part: (dict "root" $ "component" NAME). */}}
@@ -36,5 +41,13 @@ name: {{ include "prefixgate.partName" . }}
 namespace: {{ .root.Release.Namespace | quote }}
 labels:
   {{- $ours := include "prefixgate.selector" . | fromYaml }}
-  {{- merge $ours (.labels | default dict) | toYaml | nindent 2 }}
+  {{- merge $ours (.labels | default dict) .root.Values.commonLabels | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* For "gateway" or "picker". The batches' gateway uses the former's. */}}
+{{- define "prefixgate.serviceAccount" -}}
+{{- $component := ternary "picker" "gateway" (eq .component "picker") }}
+{{- $values := get .root.Values $component }}
+{{- $given := $values.podSpec.serviceAccountName | default $values.serviceAccount.name }}
+{{- $given | default (printf "%s-%s" (include "prefixgate.name" .root) $component) }}
 {{- end }}

@@ -9,10 +9,23 @@
 {{- toJson $pools }}
 {{- end }}
 
-{{/* vLLM adds its data-parallel rank to both, so they lie apart. */}}
-{{- define "prefixgate.vllmPorts" -}}
+{{/* Takes a pool. vLLM and SGLang add their data-parallel rank to both, so there they lie apart. */}}
+{{- define "prefixgate.eventPorts" -}}
 events_port: 5557
-replay_port: 5657
+replay_port: {{ ternary 5558 5657 (eq .engine "prefixgate") }}
+{{- end }}
+
+{{/* Ours need its key. Other engines' give prompts to any pod that can reach them. */}}
+{{- define "prefixgate.hasEvents" -}}
+{{- if dig "cacheEvents" (eq .engine "prefixgate") . }}true{{ end }}
+{{- end }}
+
+{{/* For vLLM's and SGLang's --kv-events-config. */}}
+{{- define "prefixgate.eventsConfig" -}}
+{{- $ports := include "prefixgate.eventPorts" . | fromYaml }}
+publisher: zmq
+endpoint: tcp://*:{{ $ports.events_port }}
+replay_endpoint: tcp://*:{{ $ports.replay_port }}
 {{- end }}
 
 {{- define "prefixgate.usesNixl" -}}
@@ -39,7 +52,7 @@ replay_port: 5657
 {{- end }}
 {{- end }}
 
-{{/* Each engine's command and key variable. They take a pool. */}}
+{{/* Each engine's command, key variable and port for KV transfer. They take a pool. */}}
 {{- define "prefixgate.engine.prefixgate" -}}
 keyVariable: PREFIXGATE_WORKER_API_KEY
 command:
@@ -50,6 +63,9 @@ command:
   - --host=0.0.0.0
   - --port=8000
   - --cache-events={{ dig "cacheEvents" true . }}
+  {{- if include "prefixgate.hasEvents" . }}
+  - --events-port={{ (include "prefixgate.eventPorts" . | fromYaml).events_port }}
+  {{- end }}
   {{- if not (dig "shortPrefillsFirst" true .) }}
   - --order=arrival
   {{- end }}
@@ -58,6 +74,7 @@ command:
 {{- define "prefixgate.engine.vllm" -}}
 keyVariable: VLLM_API_KEY
 {{- if include "prefixgate.usesNixl" . }}
+transferPort: 5600
 env:
   - {name: VLLM_NIXL_SIDE_CHANNEL_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
   - {name: VLLM_NIXL_SIDE_CHANNEL_PORT, value: "5600"}
@@ -80,10 +97,41 @@ command:
   - {{ quote . }}
   {{- end }}
   {{- if .cacheEvents }}
-  {{- $ports := include "prefixgate.vllmPorts" . | fromYaml }}
   - --kv-events-config
-  - {{ dict "enable_kv_cache_events" true
-         "endpoint" (print "tcp://*:" $ports.events_port)
-         "replay_endpoint" (print "tcp://*:" $ports.replay_port) | toJson | quote }}
+  - {{ set (include "prefixgate.eventsConfig" . | fromYaml) "enable_kv_cache_events" true | toJson | quote }}
+  {{- end }}
+{{- end }}
+
+{{- define "prefixgate.engine.sglang" -}}
+keyVariable: SGLANG_API_KEY
+{{- if eq .role "prefill" }}
+transferPort: 8998
+{{- end }}
+command:
+  - python3
+  - -m
+  - sglang.launch_server
+  - {{ printf "--model-path=%s" .model | quote }}
+  - {{ printf "--served-model-name=%s" (.servedName | default .model) | quote }}
+  - --host=0.0.0.0
+  - --port=8000
+  - --api-key=$(SGLANG_API_KEY)
+  - --enable-cache-report
+  {{- if ne .role "both" }}
+  - --disaggregation-mode={{ .role }}
+  {{- end }}
+  {{- if eq .role "decode" }}
+  - --disaggregation-decode-enable-radix-cache
+  {{- else if dig "shortPrefillsFirst" true . }}
+  - --schedule-policy=shortest-prefill-first
+  - --shortest-prefill-aging-factor=0.25
+  {{- end }}
+  {{- with .hostCacheGiB }}
+  - --enable-hierarchical-cache
+  - --hicache-size={{ int . }}
+  {{- end }}
+  {{- if .cacheEvents }}
+  - --kv-events-config
+  - {{ include "prefixgate.eventsConfig" . | fromYaml | toJson | quote }}
   {{- end }}
 {{- end }}

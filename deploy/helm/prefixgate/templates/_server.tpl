@@ -14,20 +14,20 @@
 {{- end }}
 {{- end }}
 
-{{/* Takes (list STARTUP_SECONDS READINESS_PATH). A restart loses the cache, so it comes late. */}}
+{{/* Takes (list STARTUP_SECONDS READINESS_PATH PORT). A restart loses the cache, so it comes late. */}}
 {{- define "prefixgate.probes" -}}
 startupProbe:
-  httpGet: {path: /health, port: http}
+  httpGet: {path: /health, port: {{ last . }}}
   periodSeconds: 2
   timeoutSeconds: 5
   failureThreshold: {{ div (add1 (first .)) 2 }}
 readinessProbe:
-  httpGet: {path: {{ last . }}, port: http}
+  httpGet: {path: {{ index . 1 }}, port: {{ last . }}}
   periodSeconds: 2
   timeoutSeconds: 5
   failureThreshold: 3
 livenessProbe:
-  httpGet: {path: /health, port: http}
+  httpGet: {path: /health, port: {{ last . }}}
   periodSeconds: 10
   timeoutSeconds: 10
   failureThreshold: 6

@@ -8,10 +8,13 @@ metadata: {{- include "prefixgate.metadata" $part | nindent 2 }}
 spec:
   selector: {{- include "prefixgate.allGateways" . | nindent 4 }}
   podMetricsEndpoints:
-    - port: http
+    {{- /* A picker has only an `admin` port, and a gateway with one serves no metrics on `http`. */}}
+    {{- range ternary (list "admin") (list "http" "admin") (not (empty .Values.gateway.adminPort)) }}
+    - port: {{ . }}
       interval: 15s
       authorization:
-        credentials: {name: {{ include "prefixgate.keysSecret" . | quote }}, key: admin-key}
+        credentials: {name: {{ include "prefixgate.keysSecret" $ | quote }}, key: admin-key}
+    {{- end }}
 {{- end }}
 
 {{- if .Values.monitoring.alerts }}

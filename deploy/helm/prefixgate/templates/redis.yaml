@@ -9,7 +9,7 @@ command:
   # Nothing is saved: gateways fill an empty Redis from their own copies.
   - --save
   - ""
-port: {name: redis, containerPort: 6379}
+ports: [{name: redis, containerPort: 6379}]
 probes:
   readinessProbe: {tcpSocket: {port: redis}, periodSeconds: 2}
   livenessProbe: {tcpSocket: {port: redis}, failureThreshold: 6}
