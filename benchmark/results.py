@@ -74,6 +74,7 @@ class Summary:
     """The share of requests that met the SLO. One that failed or never finished did not."""
     hit_rate: float | None
     hit_rate_by_turn: dict[int, float | None]
+    """The last possible turn, `TURNS_SHOWN`, stands for all later ones too."""
     ttft: Spread | None
     cold_ttft: Spread | None
     """Of the requests that found less than half their prompt cached."""
@@ -100,24 +101,31 @@ class Run:
     summary: Summary
     setup: dict[str, int | float | str] = field(default_factory=dict)
     """What else varied or matters: workers, cache size, view."""
+    chosen: str = ""
+    """The real policy, where `policy` only says "best baseline"."""
 
 
 TURNS_SHOWN = 10
 TIME_BINS = 30
 
 
-def summarize(records: Sequence[Record], slo: Slo, start: float, end: float) -> Summary:
+def summarize(
+    records: Sequence[Record], slo: Slo, start: float, end: float, sent_until: float | None = None
+) -> Summary:
     """Judge the requests that were due from `start` to `end`.
 
     Throughput counts what finished in that time instead, so that a backlog which is cleared
-    afterwards does not pass for capacity.
+    afterwards does not pass for capacity. Where requests ran out at `sent_until`, the time spent
+    on their backlog does not lower the rate offered.
     """
     seconds = max(end - start, 1e-9)
+    sending = sent_until - start if sent_until and sent_until > start else seconds
     due = [r for r in records if start <= r.due <= end]
     served = [r for r in due if not r.failure]
     finished = [r for r in records if not r.failure and start <= (r.ended or 0) <= end]
     good = sum(map(slo.met_by, served))
     ttfts = [r.ttft for r in served]
+    told = [r for r in served if r.cached_tokens is not None and r.prompt_tokens]
     by_turn, by_time = defaultdict(list), defaultdict(list)
     for r in served:
         by_turn[min(r.turn + 1, TURNS_SHOWN)].append(r)
@@ -125,16 +133,16 @@ def summarize(records: Sequence[Record], slo: Slo, start: float, end: float) -> 
     return Summary(
         requests=len(due),
         failures=dict(Counter(r.failure for r in due if r.failure)),
-        offered_rate=len(due) / seconds,
+        offered_rate=len(due) / sending,
         request_rate=len(finished) / seconds,
         output_rate=sum(r.output_tokens for r in finished) / seconds,
-        goodput=good / seconds,
+        goodput=good / sending,
         attainment=good / max(len(due), 1),
         hit_rate=_hit_rate(served),
         hit_rate_by_turn={turn: _hit_rate(by_turn[turn]) for turn in sorted(by_turn)},
         ttft=Spread.of(ttfts),
-        cold_ttft=Spread.of([r.ttft for r in served if not _was_warm(r)]),
-        warm_ttft=Spread.of([r.ttft for r in served if _was_warm(r)]),
+        cold_ttft=Spread.of([r.ttft for r in told if not _was_warm(r)]),
+        warm_ttft=Spread.of([r.ttft for r in told if _was_warm(r)]),
         tpot=Spread.of([r.tpot for r in served if r.output_tokens > 1]),
         chunk_gap=Spread.of([gap for r in served for gap in r.gaps]),
         end_to_end=Spread.of([(r.ended or 0) - r.due for r in served]),

@@ -12,6 +12,7 @@ from prefixgate.commands import (
     bench,
     check_gpu,
     picker,
+    plan,
     serve,
     simulate,
     stats,
@@ -32,6 +33,7 @@ COMMANDS = {
     "worker": worker,
     "bench": bench,
     "simulate": simulate,
+    "plan": plan,
     "check-gpu": check_gpu,
 }
 
@@ -53,7 +55,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             default="info",
             help="the least severe messages to log (default: info)",
         )
-    return parser.parse_args(words)
+    return parser.parse_args(words, argparse.Namespace(words=list(words)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

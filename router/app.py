@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -44,12 +45,15 @@ class App:
         self._frontend = frontend
         self._settings, self._reloads, self._siblings = settings, reloads, siblings
         self._api = api = FastAPI(lifespan=self._lifespan, openapi_url=None)
+        for path in ("/", "/v1"):
+            api.get(path)(self._directions)
         api.get("/health")(self._health)
         api.get("/ready")(self._ready)
         api.include_router(admin_routes(lambda: self.gateway, siblings))
         api.get("/v1/models")(self._models)
         api.get("/v1/models/{name:path}")(self._model)
         api.exception_handler(ApiError)(_render_error)
+        api.exception_handler(RequestValidationError)(_render_bad_parameter)
         api.exception_handler(HTTPException)(_render_no_route)
         self._cross_origin = CORSMiddleware(
             self._route,
@@ -96,6 +100,16 @@ class App:
         ):
             yield
 
+    async def _directions(self) -> None:
+        """For someone who has opened the base URL."""
+        port = self._settings.admin_port
+        page = f"/admin/live on port {port}" if port else "/admin/live"
+        message = (
+            "This is prefixgate. Give an OpenAI client this address, ending in /v1, as its base "
+            f"URL. /v1/models lists the models, and {page} shows the fleet."
+        )
+        raise ApiError(404, message)
+
     async def _health(self) -> dict[str, str]:
         if self.gateway.background.done():
             raise ApiError(500, "The gateway's background work has stopped: restart it.")
@@ -121,6 +135,12 @@ class App:
 
 async def _render_error(_: Request, error: ApiError) -> Response:
     return JSONResponse(error.payload(), error.status)
+
+
+async def _render_bad_parameter(request: Request, error: RequestValidationError) -> Response:
+    problem = error.errors()[0]
+    name = problem["loc"][-1]
+    return await _render_error(request, ApiError(400, f"`{name}`: {problem['msg']}.", param=name))
 
 
 async def _render_no_route(request: Request, error: HTTPException) -> Response:

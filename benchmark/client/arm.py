@@ -12,11 +12,12 @@ from typing import Any
 from tqdm import tqdm
 
 from benchmark.client.answer import Failure
-from benchmark.client.endpoint import BenchError, ClientOptions, Endpoint
+from benchmark.client.endpoint import ClientOptions, Endpoint
 from benchmark.client.prompts import PromptWriter
 from benchmark.client.saturation import ClientSaturation
 from benchmark.client.tally import CountTokens, Tally
 from benchmark.driver import Conversation, Driver
+from benchmark.report.model import Report
 from benchmark.results import Run, Slo, Summary, summarize
 from benchmark.workloads.model import Load, Traced, Workload
 
@@ -42,10 +43,9 @@ class Plan:
 
 
 async def run_arms(
-    urls: Mapping[str, str], options: ClientOptions, plans: Sequence[Plan]
-) -> tuple[list[Run], list[str]]:
-    """Each plan on each named URL, one at a time. Returns the results, and warnings."""
-    runs, notes = [], []
+    urls: Mapping[str, str], options: ClientOptions, plans: Sequence[Plan], report: Report
+) -> None:
+    """Each plan on each named URL, one at a time. Each result goes into `report` as it comes."""
     async with AsyncExitStack() as stack:
         endpoints = {name: Endpoint(url, options) for name, url in urls.items()}
         for endpoint in endpoints.values():  # All first, so that a mistyped URL costs no run.
@@ -54,9 +54,8 @@ async def run_arms(
         for plan in plans:
             for name, endpoint in endpoints.items():
                 run, warnings = await Arm(name, endpoint, plan).run()
-                runs.append(run)
-                notes += [f"{name} at {plan.load}: {warning}" for warning in warnings]
-    return runs, notes
+                report.runs.append(run)
+                report.notes.extend(f"{name} at {plan.load}: {warning}" for warning in warnings)
 
 
 class Arm:
@@ -86,8 +85,11 @@ class Arm:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         log.info("The client held up to %d requests, %s", self._most_in_flight, self._saturation)
-        notes = self._tally.close() + self._saturation.notes()
-        return self._result(), notes
+        notes = self._tally.close(self._plan.warmup) + self._saturation.notes()
+        result = self._result()
+        if not result.summary.requests:
+            notes.append("no request was due after the warm-up: run longer, or raise the load")
+        return result, notes
 
     def time(self) -> float:
         return time.monotonic()  # uvloop's own clock counts whole milliseconds.
@@ -136,20 +138,17 @@ class Arm:
                 bar.update(self._tally.ended - bar.n)
 
     def _result(self) -> Run:
-        plan = self._plan
-        setup: dict[str, int | float | str] = {"model": self._endpoint.model}
-        unit = "requests/s" if plan.load.rate else "users"
+        plan, load = self._plan, self._plan.load
+        setup = {"model": self._endpoint.model, **load.conditions}
         summary = self._summary()
-        return Run(plan.workload.name, self._name, plan.load.level, unit, plan.seed, summary, setup)
+        return Run(plan.workload.name, self._name, load.level, load.unit, plan.seed, summary, setup)
 
     def _summary(self) -> Summary:
         plan, records = self._plan, self._driver.records
-        last_due = max((record.due for record in records), default=-math.inf)
-        if last_due < plan.warmup:
-            raise BenchError("no request was due after the warm-up: run longer, or raise the load")
-        end = min(max(record.ended or 0 for record in records), plan.duration)
-        summary = summarize(records, plan.slo, plan.warmup, end)
-        if plan.load.rate and end < plan.duration and last_due > plan.warmup:
-            # Requests ran out. The time spent on the backlog must not lower the rate offered.
-            summary = replace(summary, offered_rate=summary.requests / (last_due - plan.warmup))
+        last_due = max((record.due for record in records), default=0)
+        ran_out = plan.workload.count is not None or len(records) >= plan.requests
+        end = max((record.ended or 0 for record in records), default=0)
+        end = min(end, plan.duration) if ran_out else plan.duration
+        sent_until = last_due if plan.load.rate and ran_out else None
+        summary = summarize(records, plan.slo, plan.warmup, end, sent_until)
         return summary if self._endpoint.options.stream else replace(summary, tpot=None)

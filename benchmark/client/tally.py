@@ -21,6 +21,7 @@ class Tally:
         self._inexact = 0
         self._asked_tokens = 0
         self.failures: Counter[str] = Counter()
+        self._failed: list[tuple[float, str]] = []
         self._examples: dict[str, str] = {}
 
     @property
@@ -30,6 +31,7 @@ class Tally:
     def fail(self, record: Record, failure: Failure, now: float) -> None:
         record.failure, record.ended = failure.cause, now
         self.failures[failure.cause] += 1
+        self._failed.append((record.due, failure.cause))
         self._examples.setdefault(failure.cause, str(failure))
 
     def succeed(self, record: Record, answer: Answer, asked: int, origin: float) -> None:
@@ -55,12 +57,15 @@ class Tally:
         retokenized = self._count_tokens(text) if self._count_tokens else 0
         return min(max(len(answer.times), retokenized), asked)
 
-    def close(self) -> list[str]:
+    def close(self, warmup: float) -> list[str]:
         """Complete the records, and return the warnings."""
+        judged = Counter(cause for due, cause in self._failed if due >= warmup)
         notes = [
             f"{count} failed ({cause}). The first: {self._examples[cause]}"
-            for cause, count in self.failures.most_common()
+            for cause, count in judged.most_common()
         ]
+        if early := self.failures - judged:
+            notes.append(f"the warm-up, which is not counted, had failures too: {', '.join(early)}")
         return notes + self._length_notes() + self._settle_cached()
 
     def _length_notes(self) -> list[str]:

@@ -11,6 +11,8 @@ import uvloop
 
 from benchmark.client.arm import Plan, run_arms
 from benchmark.client.endpoint import ClientOptions
+from benchmark.report.model import Report
+from benchmark.results import Run, Slo
 from benchmark.workloads.model import Load
 from benchmark.workloads.registry import make_workload
 
@@ -32,7 +34,8 @@ def draw_shape(seed: int) -> tuple[str, int]:
 
 async def speed_ratio(urls: list[str], spec: str, users: int, seed: int) -> float:
     plan = Plan(make_workload(spec), Load(concurrency=users), seed)
-    runs, _ = await run_arms({url: url for url in urls}, ClientOptions(), [plan])
+    report = Report("measured", Slo(), [], runs := list[Run]())
+    await run_arms({url: url for url in urls}, ClientOptions(), [plan], report)
     if any(run.summary.failures for run in runs):
         raise SystemExit(f"Requests failed in {spec}")
     ours, theirs = (run.summary.request_rate for run in runs)

@@ -2,8 +2,10 @@
 
 import io
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -15,14 +17,29 @@ from benchmark.report.sweep import Sweep
 from benchmark.results import Run
 
 MOST_COLUMNS = 3
+PLOT_WIDTH, ROW_HEIGHT = 4.2, 0.4
+"""In inches. At this width, a plot's text can be read on a phone."""
 NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
-def workload_figures(report: Report) -> dict[str, str]:
-    """The four plots of each workload, as an `<svg>` element."""
+class Figures(NamedTuple):
+    """A workload's plots, as `<svg>` elements that a page can lay out to fit its width."""
+
+    plots: list[str]
+    legend: list[tuple[str, str, bool]]
+    """Each label, its colour, and whether its line is dashed."""
+
+
+def workload_figures(report: Report) -> dict[str, Figures]:
     sweeps, pens = _sweeps(report.runs)
     with themed():
-        return {name: _svg(_four_plots(s, pens, report.slo.ttft)) for name, s in sweeps.items()}
+        return {
+            name: Figures(
+                list(_plots(sweep, pens, report.slo.ttft)),
+                [(line.label, pens[line]["color"], line.is_limit) for line in sweep.lines],
+            )
+            for name, sweep in sweeps.items()
+        }
 
 
 def save_goodput_figure(runs: Sequence[Run], path: Path | str) -> None:
@@ -43,22 +60,27 @@ def _sweeps(runs: Sequence[Run]) -> tuple[dict[str, Sweep], Pens]:
     return sweeps, Pens(line for sweep in sweeps.values() for line in sweep.lines)
 
 
-def _four_plots(sweep: Sweep, pens: Pens, slo: float) -> Figure:
-    figure = Figure((11.5, 7.6), layout="constrained")
+def _plots(sweep: Sweep, pens: Pens, slo: float) -> Iterator[str]:
+    """Only those that have something to show."""
     where, snapshot = sweep.snapshot()
-    details = [f"{name} at {where}" for name in ("TTFT", "Hit rate", "Load by worker")]
-    # A subfigure each, so that one plot's long labels do not squeeze its neighbour.
-    grid = figure.add_gridspec(2, 2)
-    goodput, ttft, hits, load = (
-        figure.add_subfigure(grid[place]).add_subplot(title=title)
-        for place, title in enumerate(["Goodput", *details])
-    )
-    plots.goodput(goodput, sweep, pens)
-    plots.ttft_distribution(ttft, snapshot, pens, slo)
-    plots.hit_rate_over_time(hits, snapshot, pens)
-    plots.load_by_worker(load, snapshot, pens)
-    _legend(figure, [sweep], pens)
-    return figure
+    summaries = [run.summary for _, row in snapshot for run in row.runs]
+    if not any(summary.ttft for summary in summaries):
+        return
+
+    def plot(title: str, draw: Callable[..., None], *arguments: object, rows: int = 0) -> str:
+        figure = Figure((PLOT_WIDTH, max(3, 1.1 + ROW_HEIGHT * rows)), layout="constrained")
+        figure.suptitle(textwrap.fill(title, 44), x=0.03, ha="left", size=11, weight="bold")
+        draw(figure.add_subplot(), *arguments)
+        return _svg(figure)
+
+    bars = len(sweep.lines) if len(sweep.positions) == 1 else 0
+    yield plot("Goodput", plots.goodput, sweep, pens, rows=bars)
+    yield plot(f"TTFT at {where}", plots.ttft_distribution, snapshot, pens, slo)
+    if any(summary.hit_rate is not None for summary in summaries):
+        yield plot(f"Hit rate at {where}", plots.hit_rate_over_time, snapshot, pens)
+    if any(summary.requests_by_worker for summary in summaries):
+        title = f"Load by worker at {where}"
+        yield plot(title, plots.load_by_worker, snapshot, pens, rows=len(snapshot))
 
 
 def _legend(figure: Figure, sweeps: Sequence[Sweep], pens: Pens) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Self
 
@@ -29,6 +29,10 @@ class Row:
     def is_limit(self) -> bool:
         return self.arm.setup.get("cache") == "unbounded"
 
+    @property
+    def name(self) -> str:
+        return f"{self.arm.policy}: {self.arm.chosen}" if self.arm.chosen else self.arm.policy
+
     def values(self, measure: Measure) -> list[float]:
         return [value for run in self.runs if (value := measure(run.summary)) is not None]
 
@@ -43,6 +47,9 @@ class Report:
     slo: Slo
     notes: list[str]
     runs: list[Run]
+    command: str = ""
+    conditions: dict[str, str] = field(default_factory=dict)
+    """What all its runs had in common, by name: the workload, the profile, the URLs."""
 
     @property
     def goal(self) -> str:
@@ -84,8 +91,9 @@ def varying_keys(rows: Sequence[Row]) -> list[str]:
 def shared_setup(rows: Sequence[Row]) -> str:
     varying = varying_keys(rows)
     shared = [f"{k} {spell(v)}" for k, v in rows[0].arm.setup.items() if k not in varying]
-    seeds = max(len(row.runs) for row in rows)
-    return ", ".join(shared + [f"mean of {seeds} seeds"] * (seeds > 1))
+    least, most = (pick(len(row.runs) for row in rows) for pick in (min, max))
+    seeds = f"mean of {most} seeds" if least == most else f"mean of {least} to {most} seeds"
+    return ", ".join(shared + [seeds] * (most > 1))
 
 
 def spell(value: float | str | None) -> str:
@@ -93,3 +101,7 @@ def spell(value: float | str | None) -> str:
     if value is None or isinstance(value, str):
         return value or "-"
     return f"{value:,.0f}" if value >= 100 else f"{float(f'{value:.3g}'):f}".rstrip("0").rstrip(".")
+
+
+def seconds(value: float) -> str:
+    return f"{spell(value)} s" if value >= 1 else f"{spell(round(value * 1000, 2))} ms"

@@ -5,12 +5,11 @@ from statistics import fmean
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
-from benchmark.report.model import Row, grouped, spell
+from benchmark.report.model import Row, grouped, seconds, spell
 from benchmark.report.style import INK, MUTED, Pens
 from benchmark.report.sweep import Line, Sweep
-from benchmark.report.tables import seconds
 
 Snapshot = Sequence[tuple[Line, Row]]
 
@@ -30,9 +29,10 @@ def goodput(axes: Axes, sweep: Sweep, pens: Pens) -> None:
         axes.plot(xs, means, **pens[line])
         if not line.is_limit:
             axes.fill_between(xs, lows, highs, color=pens[line]["color"], alpha=0.14, linewidth=0)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(lambda x, _: spell(x))
-    axes.set(xlabel=sweep.axis, ylabel="goodput (requests/s)", ylim=(0, None))
+    top = max(_goodput(row)[2] for line in sweep.lines for row in line.rows)
+    axes.set(xlabel=sweep.axis, ylabel="goodput (requests/s)", ylim=(0, 1.06 * top or 1))
 
 
 def ttft_distribution(axes: Axes, snapshot: Snapshot, pens: Pens, slo: float) -> None:
@@ -46,6 +46,7 @@ def ttft_distribution(axes: Axes, snapshot: Snapshot, pens: Pens, slo: float) ->
     low, high = axes.get_xlim()
     axes.set_xlim(min(low, slo / 20), max(high, slo * 2))  # Wide enough for two labelled ticks.
     axes.xaxis.set_major_formatter(lambda x, _: seconds(x))
+    axes.xaxis.set_major_locator(LogLocator(numticks=5))
     axes.xaxis.set_minor_locator(NullLocator())
     _shares(axes, "time to first token", "of answered requests")
 
@@ -67,14 +68,16 @@ def hit_rate_over_time(axes: Axes, snapshot: Snapshot, pens: Pens) -> None:
 
 def load_by_worker(axes: Axes, snapshot: Snapshot, pens: Pens) -> None:
     """A dot for each worker, of the first seed: a mean over seeds would hide an uneven split."""
-    arms = [(line, row) for line, row in snapshot if row.arm.summary.requests_by_worker]
+    arms = [
+        (line, row) for line, row in snapshot if any(row.arm.summary.requests_by_worker.values())
+    ]
     for place, (line, row) in enumerate(arms):
         counts = np.array(list(row.arm.summary.requests_by_worker.values()))
         shares, color = counts / counts.sum(), pens[line]["color"]
         axes.hlines(place, shares.min(), shares.max(), color=color, alpha=0.3, linewidth=2)
-        axes.scatter(shares, [place] * len(shares), 38, color, alpha=0.75, edgecolors="white")
-    if not arms:
-        axes.text(0.5, 0.5, "No worker was named", ha="center", transform=axes.transAxes)
+        axes.scatter(
+            shares, [place] * len(shares), 38, color, alpha=0.75, edgecolors="white", clip_on=False
+        )
     _names(axes, [line for line, _ in arms])
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
@@ -85,12 +88,12 @@ def _goodput_bars(axes: Axes, sweep: Sweep, pens: Pens) -> None:
     for place, line in enumerate(sweep.lines):
         mean, low, high = _goodput(line.rows[0])
         color, dashes = pens[line]["color"], "--" if line.is_limit else "-"
-        axes.barh(place, mean, 0.62, color=color, ec=color, ls=dashes, fill=not line.is_limit)
+        axes.barh(place, mean, 0.38, color=color, ec=color, ls=dashes, fill=not line.is_limit)
         axes.hlines(place, low, high, color=INK, linewidth=1)
         axes.text(high, place, f"  {spell(mean)}", va="center")
     _names(axes, sweep.lines)
-    axes.margins(x=0.12)
-    axes.set(xlabel=f"goodput (requests/s) at {sweep.snapshot()[0]}", xlim=(0, None))
+    axes.margins(x=0.16)
+    axes.set(xlabel="goodput (requests/s)", xlim=(0, None))
 
 
 def _goodput(row: Row) -> tuple[float, float, float]:
@@ -99,9 +102,17 @@ def _goodput(row: Row) -> tuple[float, float, float]:
 
 
 def _names(axes: Axes, lines: Sequence[Line]) -> None:
-    axes.set_yticks(range(len(lines)), [line.label.replace(", ", ",\n", 1) for line in lines])
-    axes.set_ylim(max(len(lines), 3) - 0.4, -0.6)
-    axes.grid(False, axis="y")
+    axes.set_yticks([])
+    for place, line in enumerate(lines):  # Above its row, where a long one takes no room from it.
+        axes.text(
+            0.01,
+            place - 0.22,
+            line.label,
+            transform=axes.get_yaxis_transform(),
+            va="bottom",
+            clip_on=True,
+        )
+    axes.set_ylim(max(len(lines), 3) - 0.6, -0.8)
 
 
 def _shares(axes: Axes, across: str, upward: str) -> None:

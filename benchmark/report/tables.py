@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from benchmark.report.model import Measure, Row, spell, varying_keys
+from benchmark.report.model import Measure, Row, seconds, spell, varying_keys
+from benchmark.results import TURNS_SHOWN, Summary
 
 Column = tuple[str, Callable[[Row], str]]
 STATISTICS = ("mean", "median", "p90", "p99")
@@ -30,7 +31,7 @@ def overview(rows: Sequence[Row]) -> Table:
         ("offered/s", _mean(lambda s: s.offered_rate, spell)),
         ("done/s", _mean(lambda s: s.request_rate, spell)),
         ("goodput/s", _goodput),
-        ("in SLO", _mean(lambda s: s.attainment, _percent)),
+        ("in SLO", _mean(lambda s: s.attainment if s.requests else None, _percent)),
         ("hits", _mean(lambda s: s.hit_rate, _percent)),
         ("TTFT mean", _latency("ttft", "mean")),
         ("p99", _latency("ttft", "p99")),
@@ -38,8 +39,20 @@ def overview(rows: Sequence[Row]) -> Table:
         ("tokens/s", _mean(lambda s: s.output_rate, spell)),
     ]
     if any(run.summary.failures for row in rows for run in row.runs):
-        columns.append(("failed", _failures))
+        columns.insert(4, ("failed", _mean(_failed_share, _percent)))
     return _table("", rows, columns)
+
+
+def failures(rows: Sequence[Row]) -> Table | None:
+    """A line for each cause. Counts are summed over the seeds."""
+    labels, body = _labels(rows), []
+    for row in rows:
+        causes = sum((Counter(run.summary.failures) for run in row.runs), Counter[str]())
+        total = sum(run.summary.requests for run in row.runs)
+        for cause, count in causes.most_common():
+            body.append([*(cell(row) for _, cell in labels), cause, f"{count:,} of {total:,}"])
+    head = [*(name for name, _ in labels), "cause", "requests"]
+    return Table("Failures", head, body) if body else None
 
 
 def hits_by_turn(rows: Sequence[Row]) -> Table | None:
@@ -48,7 +61,8 @@ def hits_by_turn(rows: Sequence[Row]) -> Table | None:
     turns = {t for s in summaries for t, rate in s.hit_rate_by_turn.items() if rate is not None}
 
     def column(turn: int) -> Column:
-        return str(turn), _mean(lambda s: s.hit_rate_by_turn.get(turn), _percent)
+        heading = f"{turn}+" if turn == TURNS_SHOWN else str(turn)
+        return heading, _mean(lambda s: s.hit_rate_by_turn.get(turn), _percent)
 
     if len(turns) < 2:
         return None
@@ -67,10 +81,6 @@ def latencies(rows: Sequence[Row]) -> Table:
     return Table("Latency", [*(name for name, _ in labels), "time", *STATISTICS], body)
 
 
-def seconds(value: float) -> str:
-    return f"{spell(value)} s" if value >= 1 else f"{spell(round(value * 1000, 2))} ms"
-
-
 def _table(title: str, rows: Sequence[Row], figures: list[Column]) -> Table:
     columns = _labels(rows) + figures
     body = [[cell(row) for _, cell in columns] for row in rows]
@@ -82,7 +92,7 @@ def _labels(rows: Sequence[Row]) -> list[Column]:
         return key, lambda row: spell(row.arm.setup.get(key))
 
     return [
-        ("policy", lambda row: row.arm.policy),
+        ("policy", lambda row: row.name),
         *map(setting, varying_keys(rows)),
         ("load", lambda row: f"{spell(row.arm.load)} {row.arm.load_unit}"),
     ]
@@ -107,7 +117,5 @@ def _goodput(row: Row) -> str:
     return spell(row.mean(lambda s: s.goodput)) + spread
 
 
-def _failures(row: Row) -> str:
-    """Summed over the seeds."""
-    causes = sum((Counter(run.summary.failures) for run in row.runs), Counter[str]())
-    return ", ".join(f"{cause}: {count}" for cause, count in causes.most_common()) or "-"
+def _failed_share(summary: Summary) -> float | None:
+    return sum(summary.failures.values()) / summary.requests if summary.requests else None

@@ -29,8 +29,14 @@ class MeanRequest(NamedTuple):
 
 
 def mean_request(workload: Workload, cache_tokens: float = math.inf) -> MeanRequest:
+    rows = sample_requests(workload, cache_tokens)
+    rows = rows[len(rows) // 3 :]
+    return MeanRequest(*(sum(column) / len(rows) for column in zip(*rows, strict=True)))
+
+
+def sample_requests(workload: Workload, cache_tokens: float = math.inf) -> list[MeanRequest]:
     """With one LRU cache that all workers share, and sessions that run one after another."""
-    size, answers, rows = workload.block_size, count(1), list[tuple[float, ...]]()
+    size, answers, rows = workload.block_size, count(1), list[MeanRequest]()
     tree = PrefixTree(round(min(cache_tokens, 2**50) / size))
     shelf = tree.shelf("all")
     for session in islice(workload.sessions(Random("limit")), SAMPLE_TURNS):
@@ -43,11 +49,10 @@ def mean_request(workload: Workload, cache_tokens: float = math.inf) -> MeanRequ
             shared = hit if shared is None else min(shared, hit)
             new, length = tokens - hit, tokens + output / 2
             reads = (output - 1) * length, output * (length - shared)
-            rows.append((new, new * (tokens + hit) / 2, output, *reads))
+            rows.append(MeanRequest(new, new * (tokens + hit) / 2, output, *reads))
         if len(rows) >= SAMPLE_TURNS:
             break
-    rows = rows[len(rows) // 3 :]
-    return MeanRequest(*(sum(column) / len(rows) for column in zip(*rows, strict=True)))
+    return rows
 
 
 def fleet_limit(request: MeanRequest, setup: Setup, tpot: float) -> float:
@@ -55,10 +60,18 @@ def fleet_limit(request: MeanRequest, setup: Setup, tpot: float) -> float:
     return sum(_limit(request, setup.profile_of(n), tpot) for n in range(setup.workers))
 
 
+def prefill_share(request: MeanRequest, profile: Profile) -> float:
+    """Of the GPU time that a request takes."""
+    return _prefill(request, profile) * _limit(request, profile, math.inf)
+
+
+def _prefill(request: MeanRequest, profile: Profile) -> float:
+    return request.computed * profile.prefill_token + request.attention * profile.attention
+
+
 def _limit(request: MeanRequest, profile: Profile, tpot: float) -> float:
     work = (
-        request.computed * profile.prefill_token
-        + request.attention * profile.attention
+        _prefill(request, profile)
         + request.reads * profile.context_token
         + (request.output - 1) * profile.decode_sequence
     )

@@ -1,6 +1,8 @@
 """One run: a workload's clients, the gateways and the workers."""
 
+import dataclasses
 import math
+from collections.abc import Iterator
 from functools import partial
 from itertools import count
 from random import Random
@@ -40,7 +42,7 @@ class Simulation:
     ) -> None:
         self.setup, self.clock, self.random = setup, VirtualClock(), Random(f"clients {seed}")
         self._block_size = workload.block_size
-        self._seed = seed
+        self._load, self._seed = load, seed
         self.workers: dict[str, SimulatedWorker] = {}
         for _ in range(setup.workers):
             self._new_worker()
@@ -52,19 +54,29 @@ class Simulation:
         for kind, time in setup.incidents:
             self.clock.call_at(time, self._incident, kind)
 
-    def run(self) -> list[Record]:
+    def seconds(self) -> Iterator[float]:
+        """Run it a simulated second at a time, for a caller that may stop early."""
         self.driver.start()
         while not self.driver.done and self.clock.now < self.setup.duration + OVERRUN + DRAIN:
             self.clock.run(self.clock.now + 1)
+            yield self.clock.now
+
+    def run(self) -> list[Record]:
+        for _ in self.seconds():
+            pass
         return self.driver.records
 
     def summary(self) -> Summary:
         records, setup = self.run(), self.setup
+        last_due = max((record.due for record in records), default=0)
         # Traffic that ran out early is judged whole.
-        if max((record.due for record in records), default=0) < setup.duration * 0.9:
+        if last_due < setup.duration * 0.9:
             end = max((record.ended or record.due for record in records), default=0)
-            return summarize(records, setup.slo, 0, end)
-        return summarize(records, setup.slo, setup.warmup, setup.duration)
+            summary = summarize(records, setup.slo, 0, end, last_due if self._load.rate else None)
+        else:
+            summary = summarize(records, setup.slo, setup.warmup, setup.duration)
+        with_idle = dict.fromkeys(self.workers, 0) | summary.requests_by_worker
+        return dataclasses.replace(summary, requests_by_worker=with_idle)
 
     def _new_worker(self) -> SimulatedWorker:
         setup, number = self.setup, len(self.workers)
@@ -136,6 +148,8 @@ class Call:
 
     def _decided(self, verdict: Plan | ApiError) -> None:
         if isinstance(verdict, ApiError):
+            if verdict.__cause__:  # The policy is at fault, so the run would mean nothing.
+                raise verdict.__cause__
             self._clock.call_later(NETWORK_DELAY, self._end, "refused")
             return
         self._steps, self._prefill_hit = list(verdict), None

@@ -91,7 +91,8 @@ def compare(experiment: Experiment, arm: Arm, policies: Sequence[str]) -> Iterat
     for factor in LOAD_FACTORS:
         point = replace(arm, load=arm.load.times(factor))
         rivals = [experiment.run([rival]) for rival in contenders(experiment, point)]
-        yield max(rivals, key=lambda runs: statistics.fmean(r.summary.goodput for r in runs))
+        best = max(rivals, key=lambda runs: statistics.fmean(r.summary.goodput for r in runs))
+        yield [replace(run, policy="best baseline", chosen=run.policy) for run in best]
         for policy in policies:
             yield experiment.run([replace(point, policy=policy)])
 

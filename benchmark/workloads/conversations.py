@@ -14,6 +14,10 @@ ROLES = {
     "system": "system",
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "assistant", "bard", "bing"), "assistant"),
+    # A tool's call is an answer, and its result is the next prompt's text.
+    **dict.fromkeys(("function_call", "function-call", "tool_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "function-response"), "user"),
+    **dict.fromkeys(("tool", "tool_response"), "user"),
 }
 
 

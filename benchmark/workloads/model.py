@@ -75,6 +75,16 @@ class Load:
     def level(self) -> float:
         return self.rate or self.concurrency or 0
 
+    @property
+    def unit(self) -> str:
+        return "requests/s" if self.rate else "users"
+
+    @property
+    def conditions(self) -> dict[str, int | float | str]:
+        """What tells it from another load of the same level."""
+        cap = {"concurrency": self.concurrency} if self.rate and self.concurrency else {}
+        return {**cap, **({} if self.shape == "steady" else {"shape": self.shape})}
+
     def times(self, factor: float) -> Load:
         if self.rate:
             return Load(self.rate * factor, self.concurrency, self.shape)

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -89,11 +90,23 @@ async def _compare(args: Namespace, options: ClientOptions) -> None:
 
     if len(dict(args.url)) < len(args.url):
         raise UserError("two URLs have the same name: tell them apart with --url NAME=URL")
-    runs, notes = await run_arms(dict(args.url), options, _plans(args))
-    if args.no_stream:
-        notes.append("answers were not streamed, so TTFT is the time to the whole answer")
-    lab.publish(runs, args, "measured", notes)
-    if not any(run.summary.ttft for run in runs):
+    plans = _plans(args)
+    length = (
+        f"{plans[0].duration:g} s" if plans[0].duration < math.inf else "until requests ran out"
+    )
+    conditions = {
+        "Workload": f"{args.workload}, seed {args.seed}",
+        "Each run": length + f", without its first {args.warmup:g} s" * bool(args.warmup),
+        **{f"URL of {name}": url for name, url in args.url},
+        "Started": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+    }
+    with lab.reporting(args, "measured", conditions) as report:
+        if args.no_stream:
+            report.notes.append(
+                "answers were not streamed, so TTFT is the time to the whole answer"
+            )
+        await run_arms(dict(args.url), options, plans, report)
+    if not any(run.summary.ttft for run in report.runs):
         raise UserError("no request succeeded")
 
 

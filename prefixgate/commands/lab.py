@@ -2,18 +2,25 @@
 
 import contextlib
 import math
+import re
+import shlex
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchmark.workloads.model import Load, Workload, WorkloadError
 from benchmark.workloads.shapes import SHAPES
+from prefixgate import __version__
 from prefixgate.errors import UserError
 
 if TYPE_CHECKING:
-    from benchmark.results import Run, Slo
+    from benchmark.report.model import Report
+    from benchmark.results import Slo
+
+PLOT_SUFFIXES = (".svg", ".png", ".pdf")
+AddArgument = Callable[..., object]
 
 
 class _ListWorkloads(Action):
@@ -24,8 +31,7 @@ class _ListWorkloads(Action):
         parser.exit()
 
 
-def add_lab_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("traffic").add_argument
+def add_workload_arguments(add: AddArgument) -> None:
     add(
         "--workload",
         default="chat",
@@ -34,6 +40,18 @@ def add_lab_arguments(parser: ArgumentParser) -> None:
     )
     add("--list-workloads", action=_ListWorkloads, nargs=0, help="show each, with its options")
     add("--no-shuffle", action="store_true", help="keep a data set's own order")
+    add("--seed", type=int, default=0, help="the same seed gives the same traffic (default: 0)")
+
+
+def add_slo_arguments(add: AddArgument) -> None:
+    for name, default, meaning in [("ttft", 2.0, "to the first token"), ("tpot", 0.1, "a token")]:
+        text = f"the most time {meaning} that counts as good (default: %(default)s)"
+        add(f"--slo-{name}", type=positive, default=default, metavar="SECONDS", help=text)
+
+
+def add_lab_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("traffic").add_argument
+    add_workload_arguments(add)
     add(
         "--rate",
         type=positive,
@@ -51,15 +69,12 @@ def add_lab_arguments(parser: ArgumentParser) -> None:
     add("--shape", choices=SHAPES, default="steady", help="how --rate, its peak, changes over time")
     add("--duration", type=positive, metavar="SECONDS", help="send for this long")
     add("--requests", type=positive_int, metavar="N", help="send at most this many")
-    add("--seed", type=int, default=0, help="the same seed gives the same traffic (default: 0)")
 
     add = parser.add_argument_group("report").add_argument
-    for name, default, meaning in [("ttft", 2.0, "to the first token"), ("tpot", 0.1, "a token")]:
-        text = f"the most time {meaning} that counts as good (default: %(default)s)"
-        add(f"--slo-{name}", type=positive, default=default, metavar="SECONDS", help=text)
+    add_slo_arguments(add)
     add("--json", type=output_file, metavar="FILE", help="write every figure here")
     add("--html", type=output_file, metavar="FILE", help="write a report with plots here")
-    add("--plot", type=output_file, metavar="FILE.svg", help="draw goodput alone here")
+    add("--plot", type=plot_file, metavar="FILE.svg", help="draw goodput alone here")
 
 
 def positive(text: str) -> float:
@@ -73,12 +88,24 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def share(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise ArgumentTypeError(f"should be from 0 to 1, not {text}")
+    return value
+
+
 def output_file(text: str) -> Path:
     """Checked before the run, so that a mistyped folder does not cost its results."""
     path = Path(text)
     if path.is_dir() or not path.parent.is_dir():
         raise ArgumentTypeError(f"{text} should be a file in a folder that exists")
     return path
+
+
+def plot_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in PLOT_SUFFIXES:
+        raise ArgumentTypeError(f"{text} should end in one of {', '.join(PLOT_SUFFIXES)}")
+    return output_file(text)
 
 
 @contextlib.contextmanager
@@ -109,7 +136,7 @@ def _steady_loads(args: Namespace, workload: Workload) -> list[Load]:
         rates, caps = args.rate or [None], args.concurrency or [None]
         if len(rates) > 1 and len(caps) > 1:
             raise UserError("sweep --rate or --concurrency, not both")
-        return [Load(rate, cap) for rate in rates for cap in caps]
+        return list(dict.fromkeys(Load(rate, cap) for rate in rates for cap in caps))
     if workload.default_load is None:
         raise UserError(f"{workload.name} has no load of its own: give --rate or --concurrency")
     return [workload.default_load]
@@ -121,13 +148,40 @@ def read_slo(args: Namespace) -> Slo:
     return Slo(args.slo_ttft, args.slo_tpot)
 
 
-def publish(runs: list[Run], args: Namespace, kind: str, notes: list[str]) -> None:
-    """Print the table, and write the files asked for. `kind` is "simulated", say."""
+@contextlib.contextmanager
+def reporting(args: Namespace, kind: str, conditions: dict[str, str]) -> Iterator[Report]:
+    """A report for the block to fill. What it holds is published however the block ends.
+
+    `kind` is "simulated", say.
+    """
     from benchmark.report.model import Report
+
+    words = args.words
+    if key := getattr(args, "api_key", None):
+        words = [re.sub(f"(^|=){re.escape(key)}$", r"\1KEY", word) for word in words]
+    conditions = conditions | {"Version": f"prefixgate {__version__}"}
+    report = Report(kind, read_slo(args), [], [], shlex.join(["prefixgate", *words]), conditions)
+    try:
+        yield report
+    except BaseException:
+        report.notes.append("Stopped early: these are only the runs that had finished.")
+        raise
+    finally:
+        if report.runs:
+            publish(report, args)
+
+
+def publish(report: Report, args: Namespace) -> None:
+    """Print the tables, and write the files asked for."""
     from benchmark.report.terminal import to_text
 
-    report = Report(kind, read_slo(args), notes, runs)
-    print(to_text(report))
+    try:
+        print(to_text(report), flush=True)
+    finally:  # As when `| head` has closed the pipe.
+        _save(report, args)
+
+
+def _save(report: Report, args: Namespace) -> None:
     if args.json:
         write_file(args.json, report.to_json())
     if args.html:
@@ -137,7 +191,10 @@ def publish(runs: list[Run], args: Namespace, kind: str, notes: list[str]) -> No
     if args.plot:
         from benchmark.report.figures import save_goodput_figure
 
-        save_goodput_figure(runs, args.plot)
+        try:
+            save_goodput_figure(report.runs, args.plot)
+        except OSError as error:
+            raise UserError(f"cannot write {args.plot}: {error.strerror}") from error
 
 
 def write_file(path: Path, text: str) -> None:

@@ -1,5 +1,6 @@
 """Run the gateway in front of workers that are started elsewhere."""
 
+import logging
 import os
 from argparse import ArgumentParser, Namespace
 
@@ -9,6 +10,8 @@ lazy from prefixgate.config.watch import Watcher
 lazy from prefixgate.serving import available_port, do_without_torch, gateway_listeners, serve_app
 lazy from prefixgate.supervisor import Supervisor
 lazy from router.app import create_app
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -71,7 +74,11 @@ def watch_settings(args: Namespace, flags: dict[str, object]) -> Watcher:
 
 def run(args: Namespace) -> None:
     watcher = watch_settings(args, {"processes": args.processes})
-    if (settings := watcher.settings).processes > 1:
+    settings = watcher.settings
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    log.info("Clients' base URL is http://%s:%d/v1", host, settings.port)
+    log.info("The live page is http://%s:%d/admin/live", host, settings.admin_port or settings.port)
+    if settings.processes > 1:
         Supervisor(watcher).run()
     else:
         app = create_app(settings, watcher.reloads())

@@ -9,7 +9,7 @@ from prefixgate.commands import lab
 from prefixgate.errors import UserError
 
 if TYPE_CHECKING:
-    from benchmark.results import Run
+    from benchmark.report.model import Report
     from benchmark.simulator.conditions import Incident, Setup
     from benchmark.simulator.experiment import Experiment
     from benchmark.workloads.model import Load
@@ -22,7 +22,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     lab.add_lab_arguments(parser)
     count, number = lab.positive_int, lab.positive
     add = parser.add_argument_group("experiment").add_argument
-    add("--policy", nargs="+", metavar="NAME", help="names, module:Class, or all")
+    add(
+        "--policy",
+        nargs="+",
+        metavar="NAME",
+        help="names, file.py:Class, or all; NAME:weight=1,2 sweeps",
+    )
     add("--seeds", type=count, metavar="N", help="seeds for each point (default: 3; suite: 5)")
     add("--knee", action="store_true", help="find the highest load that keeps 90%% in the SLO")
     add("--suite", nargs="*", metavar="CASE", help="run the standard suite, or some of it")
@@ -39,7 +44,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--profile", nargs="+", metavar="NAME", help="timings, or files of them (default: h100-8b)")
     add("--speeds", type=number, nargs="+", default=[1.0], metavar="X", help="dealt out in turn")
     add(
-        "--step-noise", type=share, default=0.0, metavar="S", help="steps' times vary by this share"
+        "--step-noise",
+        type=lab.share,
+        default=0.0,
+        metavar="S",
+        help="steps' times vary by this share",
     )
     add("--order", choices=("arrival", "prefix"), default="arrival", help="of a worker's own queue")
     add("--incident", type=incident, nargs="+", default=[], metavar="KIND:SECONDS", help=INCIDENT)
@@ -48,15 +57,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--exact-view", action="store_true", help="follow the workers' cache events")
 
     add = parser.add_argument_group("clients").add_argument
-    add("--direct-share", type=share, default=0.0, metavar="S", help="traffic round the gateway")
+    add(
+        "--direct-share", type=lab.share, default=0.0, metavar="S", help="traffic round the gateway"
+    )
     add("--client-timeout", type=number, metavar="SECONDS", help="give up, and retry twice")
     add("--no-stream", action="store_true", help="the gateway sees no first tokens")
-
-
-def share(text: str) -> float:
-    if not 0 <= (value := float(text)) <= 1:
-        raise ArgumentTypeError(f"should be from 0 to 1, not {text}")
-    return value
 
 
 def incident(text: str) -> Incident:
@@ -69,20 +74,49 @@ def incident(text: str) -> Incident:
 
 
 def run(args: Namespace) -> None:
+    from router.scheduling.policy import PolicyError
+
+    try:
+        with lab.workload_errors():
+            (_search if args.search else _compare)(args)
+    except PolicyError as error:
+        raise UserError(str(error)) from error
+
+
+def _compare(args: Namespace) -> None:
     from benchmark.simulator.experiment import Experiment, process_pool
 
-    if args.search:
-        _search(args)
-        return
     in_suite = args.suite is not None
     policies = _policies(args.policy or (["prefix"] if in_suite else USUAL_POLICIES))
     seeds = range(args.seed, args.seed + (args.seeds or (5 if in_suite else 3)))
-    notes: list[str] = []
-    with lab.workload_errors(), process_pool(args.jobs) as pool:
+    conditions = _conditions(args, seeds)
+    with lab.reporting(args, "simulated", conditions) as report, process_pool(args.jobs) as pool:
         experiment = Experiment(pool, seeds)
-        with experiment.progress:
-            runs = (_suite if in_suite else _sweep)(experiment, args, policies, notes)
-    lab.publish(runs, args, "simulated", notes)
+        try:
+            with experiment.progress:
+                (_suite if in_suite else _sweep)(experiment, args, policies, report)
+        except BaseException:
+            if not (in_suite and report.runs):
+                report.runs[:] = experiment.finished
+            raise
+
+
+def _conditions(args: Namespace, seeds: range) -> dict[str, str]:
+    from msgspec.structs import asdict
+
+    setup, conditions = _setups(args)[0], {"Seeds": ", ".join(map(str, seeds))}
+    if args.suite is None:
+        conditions["Workload"] = args.workload
+        conditions["Judged"] = (
+            f"{setup.warmup:g} to {setup.duration:g} s, or all of traffic that ends sooner"
+        )
+    profiles = setup.profile, *setup.other_profiles
+    for name, profile in zip(args.profile or ["h100-8b"], profiles, strict=True):
+        fields = asdict(profile)
+        timings = ("step", "context_token", "decode_sequence", "prefill_token", "attention")
+        shown = (*timings, "host_tokens", "step_tokens", "max_running")
+        conditions[f"Profile {name}"] = ", ".join(f"{k}={fields[k]:,}" for k in shown if fields[k])
+    return conditions
 
 
 def _search(args: Namespace) -> None:
@@ -99,14 +133,16 @@ def _search(args: Namespace) -> None:
 
 def _policies(names: list[str]) -> list[str]:
     from router.policies import POLICIES, find_policy
+    from router.policies.parameters import sweep
 
     names = [name for given in names for name in (POLICIES if given == "all" else [given])]
     try:
-        for name in names:
-            find_policy(name)
+        specs = list(dict.fromkeys(spec for name in names for spec in sweep(name)))
+        for spec in specs:
+            find_policy(spec)
     except ValueError as error:
         raise UserError(f"--policy: {error}") from error
-    return names
+    return specs
 
 
 def _setups(args: Namespace) -> list[Setup]:
@@ -146,48 +182,50 @@ def _setups(args: Namespace) -> list[Setup]:
         warmup=duration / 4,
         requests=args.requests,
     )
-    return [fleet(count, size) for count in args.workers for size in args.cache_tokens or [None]]
+    sizes = args.cache_tokens or [None]
+    return list(dict.fromkeys(fleet(count, size) for count in args.workers for size in sizes))
 
 
-def _sweep(
-    experiment: Experiment, args: Namespace, policies: list[str], notes: list[str]
-) -> list[Run]:
+def _sweep(experiment: Experiment, args: Namespace, policies: list[str], report: Report) -> None:
     from benchmark.simulator.conditions import Setup
     from benchmark.simulator.experiment import Arm, shared_workload
     from benchmark.simulator.suite import LOAD_FACTORS
 
     workload = shared_workload(args.workload, not args.no_shuffle)
-    loads, runs = lab.read_loads(args, workload), []
-    if workload.count and (rate := loads[0].rate) and not (args.duration or args.requests):
+    loads, setups, notes = lab.read_loads(args, workload), _setups(args), report.notes
+    if workload.count and args.knee:
+        requests = f"{workload.count * workload.mean_turns:,.0f} requests"
+        notes.append(f"The {requests} were looped, each lap as new text, to find a steady knee.")
+    elif workload.count and (rate := loads[0].rate) and not (args.duration or args.requests):
         seconds = workload.count * workload.mean_turns / rate
         if seconds > Setup.duration:
             notes.append(f"Played {Setup.duration:g} s of about {seconds:,.0f}: see --duration.")
-    for setup in _setups(args):
-        arms = [
-            Arm(args.workload, p, loads[0], setup, shuffle=not args.no_shuffle) for p in policies
-        ]
-        points = loads
+    if args.knee and args.requests:
+        raise UserError("--knee needs steady traffic: give --duration, and not --requests")
+    arms = []
+    for setup in setups:
+        ours = Arm(args.workload, "prefix", loads[0], setup, 0, not args.no_shuffle, args.knee)
+        rivals, points = [replace(ours, policy=policy) for policy in policies], loads
         if args.knee:
-            knees = {arm.policy: experiment.knee(arm) for arm in arms}
+            knees = {arm.policy: experiment.knee(arm) for arm in rivals}
             fleet = f"{setup.workers} workers of {setup.profile.cache_tokens:,} tokens"
             found = ", ".join(f"{name} {knee or 'not found'}" for name, knee in knees.items())
             notes.append(f"Knees on {fleet}: {found}.")
             top = max(filter(None, knees.values()), key=lambda load: load.level, default=loads[0])
             points = [top.times(factor) for factor in LOAD_FACTORS]
-        arms.append(replace(arms[0], setup=replace(setup, unbounded=True)))
-        runs += experiment.run(replace(arm, load=load) for load in points for arm in arms)
-    return runs
+        if setup.profile.cache_tokens == max(each.profile.cache_tokens for each in setups):
+            rivals.append(replace(ours, setup=replace(setup, unbounded=True)))
+        arms += [replace(arm, load=load) for load in points for arm in rivals]
+    report.runs.extend(experiment.run(arms))
 
 
-def _suite(
-    experiment: Experiment, args: Namespace, policies: list[str], notes: list[str]
-) -> list[Run]:
+def _suite(experiment: Experiment, args: Namespace, policies: list[str], report: Report) -> None:
     from benchmark.simulator.suite import SUITE, compare, find_knee, gpu_limit
 
-    cases, runs = {case.name: case for case in SUITE}, []
+    cases, notes = {case.name: case for case in SUITE}, report.notes
     if unknown := set(args.suite) - set(cases):
         raise UserError(f"--suite has no {', '.join(unknown)}. It has {', '.join(cases)}.")
-    for case in (cases[name] for name in args.suite or cases):
+    for case in (cases[name] for name in dict.fromkeys(args.suite or cases)):
         if case.data and not args.data:
             notes.append(f"Left out {case.name}: give --data, a folder that holds {case.data}.")
             continue
@@ -200,7 +238,7 @@ def _suite(
                 found = ", ".join(f"{name} {knee or 'not found'}" for name, knee in knees.items())
                 notes.append(f"Knees of {case.name}, the best baseline's first: {found}.")
             notes.append(f"GPU time limits {case.name} to {gpu_limit(arm):.3g} requests a second.")
-            runs += [run for point in compare(experiment, arm, policies) for run in point]
-    if not runs:
+            for runs in compare(experiment, arm, policies):
+                report.runs.extend(runs)
+    if not report.runs:
         raise UserError("\n".join(notes))
-    return runs

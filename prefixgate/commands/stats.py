@@ -27,7 +27,9 @@ TABLE = {
     "SAVED S": ("prefill_saved", ",.1f"),
     "BUSY H": ("busy_hours", ",.2f"),
     "COST": ("cost", ",.2f"),
-    "COST/MTOK": ("cost_per_million_tokens", ",.4f"),
+    "CACHED/MTOK": ("cost_per_million_cached", ",.4f"),
+    "UNCACHED/MTOK": ("cost_per_million_uncached", ",.4f"),
+    "OUTPUT/MTOK": ("cost_per_million_output", ",.4f"),
 }
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

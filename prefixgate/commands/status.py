@@ -64,8 +64,10 @@ def render(status: dict[str, Any]) -> str:
     remarks = status.get("problems", []) + [
         remark for worker in workers for remark in _remarks(worker)
     ]
+    remarks += [f"{worker['name']}: has left" for worker in status.get("left", [])]
+    queues = f"Held: {status['held']}   Waiting at workers: {status.get('waiting', '-')}"
     parts = [
-        f"Policy: {status['policy']}   Redis: {status['redis']}   Held: {status['held']}",
+        f"Policy: {status['policy']}   Redis: {status['redis']}   {queues}",
         table(HEADINGS, rows, FIGURES) if rows else "There are no workers.",
         "\n".join(map(printable, remarks)),
     ]
@@ -76,7 +78,7 @@ def _rows(worker: dict[str, Any]) -> Iterator[tuple[str, ...]]:
     """One for each data-parallel rank."""
     engine, models = worker["engine"] or "-", ", ".join(worker["models"]) or "-"
     labels = ",".join(f"{name}={value}" for name, value in worker.get("labels", {}).items()) or "-"
-    state = {None: "up", "draining": "draining"}.get(worker["problem"], "down")
+    state = worker.get("state") or ("down" if worker["problem"] else "up")
     for rank in worker["ranks"]:
         mode = f"{rank['view']}, {worker['matching']}"
         load = f"{rank['requests']:,}", f"{rank['prefill_tokens']:,}"

@@ -10,6 +10,7 @@ from router.accounting.metrics import Metrics
 from router.accounting.record import FORMAT, Record, TracedRecord
 from router.dispatch.outcome import AttemptResult, Outcome
 from router.dispatch.request import Call
+from router.scheduling.misses import EVICTED
 from router.settings.gateway import Settings
 
 if TYPE_CHECKING:
@@ -87,13 +88,25 @@ def _add_attempt(record: Record, last: AttemptResult, arrived: float) -> None:
     record.labels, record.hourly_cost = last.worker.labels, last.worker.hourly_cost
     record.predicted_tokens, record.best_tokens = last.predicted, last.best
     record.pulled_tokens, record.pulled_from = last.pulled, last.pulled_from
+    record.miss, record.diverged_at = last.miss
+    record.sent, record.prefill_time = (
+        round(last.sent - arrived, DIGITS),
+        _rounded(last.prefill_time),
+    )
     if last.first_token is not None:
         record.ttft = round(last.first_token - arrived, DIGITS)
     if counts := last.counts:
         record.prompt_tokens, record.output_tokens = counts.prompt, counts.output
         if counts.cached is not None:
             record.cached_tokens = min(counts.cached, counts.prompt)
+            if 2 * last.predicted > counts.cached + counts.prompt:  # The tree was out of date.
+                record.miss, record.diverged_at = EVICTED
+        record.pull_time, record.queue_time = _rounded(counts.pull_time), counts.queue_time
         record.predicted_tokens = min(last.predicted, counts.prompt)
         record.prefill_saved = round(last.prefill_saved, DIGITS)
     else:
         record.output_tokens = last.events
+
+
+def _rounded(seconds: float | None) -> float | None:
+    return seconds and round(seconds, DIGITS)

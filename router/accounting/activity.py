@@ -1,7 +1,7 @@
 """The last few minutes of traffic, over all gateways, for the live page.
 
-Each gateway sums up its requests once a second, and posts those stats to Redis. It reads the
-others' only while somebody is looking.
+Once a second, each gateway posts its records and their sums to Redis. It reads the others' only
+while somebody is looking.
 """
 
 import asyncio
@@ -9,14 +9,12 @@ import contextlib
 import math
 import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
-from heapq import nlargest
-from operator import attrgetter
 
 import msgspec
 
-from router.accounting.record import Record
+from router.accounting.record import Record, TracedRecord
 from router.accounting.tally import Tally
 from router.replication.store import REDIS_ERRORS, RedisStore
 from router.waiting import is_cancelled
@@ -25,7 +23,10 @@ INTERVAL = 1.0
 WINDOW = 300
 SLOT = 5
 """The seconds in each point of a chart."""
-DECISIONS = 8
+HISTORY = 10_000
+"""How many records are kept of this gateway's own, and as many of the others' together."""
+KEPT_IN_REDIS = 3600
+"""Seconds after the last request."""
 TTFT_STEP = 1.05
 """Times are counted in buckets of this width, as percentiles cannot be added up."""
 REDIS_TIMEOUT = 1.0
@@ -64,7 +65,15 @@ class SecondStats(msgspec.Struct):
     gateway: str
     time: float
     period: Period
-    decisions: list[Record]
+    decisions: list[Record] = []
+    """Left empty. Gateways of the first release, on the same Redis, need the field."""
+
+
+class SecondRecords(msgspec.Struct):
+    """Posted beside the stats, to a stream that is bounded by its records and not their age."""
+
+    gateway: str
+    records: list[Record]
 
 
 class Activity:
@@ -74,54 +83,63 @@ class Activity:
         self._queued, self._store = queued, store
         self._name = secrets.token_hex(6)
         self._records: list[Record] = []
-        self._cursor = b"0"
+        self._stats_cursor = self._records_cursor = b"0"
         self._reading = asyncio.Lock()
         self.slots: dict[int, Period] = {}
         """By Unix time, divided by `SLOT`."""
-        self.decisions: list[Record] = []
-        """Newest first."""
+        self.history: list[deque[Record]] = [deque(maxlen=HISTORY), deque(maxlen=HISTORY)]
+        """This gateway's records and the others', each oldest first."""
 
     def add(self, record: Record) -> None:
+        record = _untraced(record) if isinstance(record, TracedRecord) else record
         self._records.append(record)
+        self.history[0].append(record)
 
     async def run(self) -> None:
         while not is_cancelled():
             await asyncio.sleep(INTERVAL)
             if not (self._records or self._queued()):
                 continue
-            self._absorb(stats := self._take_stats())
+            records, self._records = self._records, []
+            self._absorb(stats := self._sum_up(records))
             if self._store:
                 async with _unless_redis_fails():
-                    await self._store.post_stats(msgspec.msgpack.encode(stats), WINDOW)
+                    await self._post(self._store, stats, records[-HISTORY:])
 
     async def catch_up(self) -> None:
         if self._store is None:
             return
         async with _unless_redis_fails(), self._reading:
-            while posted := await self._store.stats_after(self._cursor):
-                for position, packed in posted:
-                    self._cursor = position
+            while posted := await self._store.stats_after(self._stats_cursor):
+                for self._stats_cursor, packed in posted:
                     stats = msgspec.msgpack.decode(packed, type=SecondStats)
                     if stats.gateway != self._name:
                         self._absorb(stats)
+            while posted := await self._store.records_after(self._records_cursor):
+                for self._records_cursor, packed in posted:
+                    second = msgspec.msgpack.decode(packed, type=SecondRecords)
+                    if second.gateway != self._name:
+                        self.history[1].extend(second.records)
 
-    def _take_stats(self) -> SecondStats:
-        records, self._records = self._records, []
+    async def _post(self, store: RedisStore, stats: SecondStats, records: list[Record]) -> None:
+        await store.post_stats(msgspec.msgpack.encode(stats), WINDOW)
+        if records:
+            packed = msgspec.msgpack.encode(SecondRecords(self._name, records))
+            await store.post_records(packed, HISTORY // len(records) + 1, KEPT_IN_REDIS)
+
+    def _sum_up(self, records: list[Record]) -> SecondStats:
         ttfts = Counter(
             round(math.log(record.ttft, TTFT_STEP)) for record in records if record.ttft
         )
         period = Period(ttfts=ttfts, held=self._queued())
         for record in records:
             period.tally(record.worker or "").count(record)
-        return SecondStats(
-            self._name, time.time(), period, list(map(_untraced, records[-DECISIONS:]))
-        )
+        return SecondStats(self._name, time.time(), period)
 
     def _absorb(self, stats: SecondStats) -> None:
         self.slots.setdefault(int(stats.time // SLOT), Period()).add(stats.period)
         oldest = (time.time() - WINDOW) // SLOT
         self.slots = {slot: period for slot, period in self.slots.items() if slot >= oldest}
-        self.decisions = nlargest(DECISIONS, self.decisions + stats.decisions, attrgetter("ended"))
 
 
 def _untraced(record: Record) -> Record:

@@ -39,8 +39,14 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     best_tokens: Tokens = 0
     pulled_tokens: Tokens = 0
     pulled_from: str | None = None
+    miss: str | None = None
+    diverged_at: Tokens | None = None
 
     held: Amount = 0.0
+    sent: Amount | None = None
+    pull_time: Amount | None = None
+    queue_time: Amount | None = None
+    prefill_time: Amount | None = None
     ttft: Amount | None = None
     duration: Amount = 0.0
     prefill_saved: Amount = 0.0

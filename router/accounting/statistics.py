@@ -9,8 +9,12 @@ from datetime import UTC
 from operator import attrgetter, sub
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from router.accounting.record import Record
 from router.accounting.tally import Tally
+from router.accounting.token_times import Timing, token_seconds
 from router.columns import COLUMNS
 
 Key = tuple[str | None, ...]
@@ -34,6 +38,9 @@ class Figures(NamedTuple):
     busy_hours: float
     cost: float | None
     cost_per_million_tokens: float | None
+    cost_per_million_cached: float | None
+    cost_per_million_uncached: float | None
+    cost_per_million_output: float | None
 
 
 @dataclass(slots=True)
@@ -42,10 +49,13 @@ class _Group:
     ttfts: array[float] = field(default_factory=lambda: array("d"))
     busy: defaultdict[_Worker, float] = field(default_factory=lambda: defaultdict(float))
     """The seconds that its requests spent on each worker."""
+    costs_and_tokens: NDArray[np.float64] = field(default_factory=lambda: np.zeros((2, 3)))
+    """Of its cached, uncached and output tokens, in the requests that have a `Timing`."""
 
     def merge(self, other: _Group) -> None:
         self.tally.add(other.tally)
         self.ttfts += other.ttfts
+        self.costs_and_tokens += other.costs_and_tokens
         for worker, seconds in other.busy.items():
             self.busy[worker] += seconds
 
@@ -56,6 +66,15 @@ class _Service:
 
     starts: array[float] = field(default_factory=lambda: array("d"))
     ends: array[float] = field(default_factory=lambda: array("d"))
+    timings: array[float] = field(default_factory=lambda: array("d"))
+    groups: list[_Group] = field(default_factory=list)
+    """The fields of each `Timing` in a row, and the group that it belongs to."""
+
+    def charge_tokens(self, hourly_cost: float) -> None:
+        timings = np.array(self.timings).reshape(-1, len(Timing._fields))
+        costs = token_seconds(timings) * hourly_cost / 3600
+        for group, both in zip(self.groups, np.stack([costs, timings[:, 3:]], 1), strict=True):
+            group.costs_and_tokens += both
 
     def hours_a_second(self) -> float:
         """Its busy hours, shared out over each second that a request spent on it."""
@@ -83,6 +102,9 @@ class Statistics:
             if record.worker:
                 self._book(group, record)
         self._rates = {worker: each.hours_a_second() for worker, each in self._services.items()}
+        for (_, price), service in self._services.items():
+            if price is not None and service.groups:
+                service.charge_tokens(price)
 
     def by_group(self) -> dict[Key, Figures]:
         keys = sorted(self._groups, key=lambda key: [(part is None, part) for part in key])
@@ -102,6 +124,9 @@ class Statistics:
         service.starts.append(end - busy)
         service.ends.append(end)
         group.busy[worker] += busy
+        if record.hourly_cost is not None and (timing := Timing.of(record)):
+            service.timings.extend(timing)
+            service.groups.append(group)
 
     def _figures(self, group: _Group) -> Figures:
         hours, costs = 0.0, []
@@ -113,6 +138,10 @@ class Statistics:
         cost = sum(costs) if costs and len(costs) == len(group.busy) else None
         ttfts, tally = sorted(group.ttfts), group.tally
         tokens = tally.prompt + tally.output
+        cached, uncached, output = (
+            spent * 1e6 / count if cost is not None and count else None
+            for spent, count in group.costs_and_tokens.T.tolist()
+        )
         return Figures(
             requests=tally.requests,
             failed=tally.failed,
@@ -127,6 +156,9 @@ class Statistics:
             busy_hours=hours,
             cost=cost,
             cost_per_million_tokens=cost * 1e6 / tokens if cost is not None and tokens else None,
+            cost_per_million_cached=cached,
+            cost_per_million_uncached=uncached,
+            cost_per_million_output=output,
         )
 
 

@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 
 from router.admin.live.page import page
+from router.admin.live.requests import Listing
 from router.admin.live.view import LiveView
 from router.admin.scrape import scrape
 from router.admin.siblings import Siblings
@@ -44,15 +45,15 @@ def admin_routes(gateway: Callable[[], Gateway], siblings: Siblings | None) -> A
         return HTMLResponse(html, headers=headers)
 
     @routes.get("/admin/activity")
-    async def activity() -> Response:
-        return _json(await view.read(gateway()))
+    async def activity(show: Listing = "recent", id: str = "") -> Response:
+        return _json(await view.read(gateway(), show, id.strip()))
 
     @routes.get("/metrics")
     async def metrics() -> Response:
         return Response(await scrape(gateway(), siblings), media_type=CONTENT_TYPE_LATEST)
 
     @routes.get("/admin/status")
-    async def show() -> Response:
+    async def show_status() -> Response:
         return _json(status(gateway()))
 
     @routes.get("/admin/workers")

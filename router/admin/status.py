@@ -8,14 +8,16 @@ from router.scheduling.target import Target
 
 
 def status(gateway: Gateway) -> dict[str, Any]:
-    sync = gateway.sync
+    sync, workers = gateway.sync, gateway.fleet.workers.values()
     return {
         "policy": gateway.settings.policy,
         "redis": "off" if sync is None else "connected" if sync.connected else "unavailable",
         "gateways": 1 + len(gateway.scheduler.queued_elsewhere),
         "held": gateway.scheduler.queued_everywhere(),
+        "waiting": sum(worker.waiting for worker in workers if not worker.health.problem),
         "problems": _problems(gateway),
-        "workers": [_worker(gateway, worker) for worker in gateway.fleet.workers.values()],
+        "workers": [_worker(gateway, worker) for worker in workers],
+        "left": [{"name": name, "since": when} for name, when in gateway.fleet.departed().items()],
     }
 
 
@@ -37,7 +39,11 @@ def _worker(gateway: Gateway, worker: Worker) -> dict[str, Any]:
         "labels": worker.settings.labels,
         "engine": engine.name if engine else None,
         "models": [model.name for model in worker.models],
+        "state": worker.state,
+        "since": worker.since,
         "problem": worker.problem,
+        "waiting": worker.waiting,
+        "cache_use": worker.cache_use,
         "matching": gateway.fleet.matching(worker),
         "events": gateway.fleet.events(worker),
         "lacks": worker.lacks,

@@ -170,12 +170,16 @@ class Attempt:
     def result(self) -> AttemptResult:
         reservation, editor, counts = self.reservation, self.editor, self.editor.totals
         target, first_token, saved = reservation.target, reservation.first_token, 0.0
+        prefill = None
         if counts:
+            prefill = counts.prefill_time
             if first_token is None and counts.prefill_time is not None:
                 told = reservation.started + (counts.queue_time or 0) + counts.prefill_time
                 first_token = min(told, time.monotonic())
             hit = reservation.predicted if counts.cached is None else counts.cached
             saved = target.estimator.known_prefill(min(hit, counts.prompt))
+            if prefill is None and (saved or not hit):
+                prefill = max(target.estimator.known_prefill(counts.prompt) - saved, 0) or None
         told_pulled = editor.counts.pulled if editor.counts else 0
         return AttemptResult(
             pulled=0 if not self.pull else self.pull.tokens if told_pulled is None else told_pulled,
@@ -184,14 +188,17 @@ class Attempt:
             target=target.name,
             rank=target.rank,
             reason=reservation.reason,
+            miss=reservation.miss,
             predicted=reservation.predicted,
             best=reservation.best,
             started=reservation.started,
+            sent=self._sent,
             first_token=first_token,
             counts=counts,
             cached=editor.cached,
             events=editor.events + (resumed.tokens if (resumed := self.request.resumption) else 0),
             prefill_saved=saved,
+            prefill_time=prefill,
         )
 
     async def _first_output(self) -> Reply | bytes:

@@ -21,8 +21,8 @@ class Client(Protocol):
     After the last of these, the request path awaits nothing more.
     """
 
-    def routed(self, reservation: Reservation) -> None:
-        """Called before each attempt, with where it goes and why."""
+    def routed(self, reservation: Reservation, queued: float) -> None:
+        """Called before each attempt, with where it goes and its seconds in the queue so far."""
 
     def expect_stream(self) -> None:
         """Called as soon as the request is known to ask for one."""

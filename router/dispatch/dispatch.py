@@ -1,6 +1,7 @@
 """The request path: admit, read, wait for a plan, attempt it, and go on elsewhere if that fails."""
 
 import asyncio
+import logging
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +35,8 @@ from router.settings.gateway import Settings
 from router.tenants.tenant import Tenant
 from router.tokenizer.prompt import Prompt
 from router.tokenizer.remainder import Remainder
+
+log = logging.getLogger(__name__)
 
 WORTH_HANDING_OVER = 4096
 """In tokens that a worker has not seen. It has checkpoints of its own for the others."""
@@ -191,6 +194,8 @@ class Dispatch:
             finally:
                 self._queued += time.monotonic() - began
         if isinstance(verdict := verdicts.pop(), ApiError):
+            if verdict.__cause__:
+                log.error("%s", verdict.__cause__)
             raise verdict
         return verdict
 
@@ -208,7 +213,7 @@ class Dispatch:
     ) -> Attempt:
         """Returns the attempt that answered."""
         self._attempts += 1
-        client.routed(plan[-1].reservation)
+        client.routed(plan[-1].reservation, self._queued)
         workers, watchdog = self._with.fleet.workers, self._with.watchdog
         handoff, beside = handoff_for(plan, workers), None
         for step in plan:

@@ -4,6 +4,7 @@ import msgspec
 
 from router.dispatch.request import Call
 from router.scheduling.job import Counts, Job
+from router.scheduling.plan import CacheMiss
 from router.settings.workers import WorkerSettings
 
 
@@ -14,9 +15,12 @@ class AttemptResult(msgspec.Struct, frozen=True):
     target: str
     rank: int | None
     reason: str
+    miss: CacheMiss
     predicted: int
     best: int
     started: float
+    """When the pool granted it."""
+    sent: float
     first_token: float | None
     """Known for a stream, and where the worker's own times tell."""
     counts: Counts | None
@@ -26,6 +30,8 @@ class AttemptResult(msgspec.Struct, frozen=True):
     events: int
     """Of streamed output."""
     prefill_saved: float
+    prefill_time: float | None
+    """The worker's own figure, or else an estimate where its speed is known."""
     pulled: int = 0
     pulled_from: str | None = None
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Collection, Coroutine, Iterable
 from itertools import count
 
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 
 PROBES_BETWEEN_DESCRIPTIONS = 15
 """Adapters can be loaded into a running engine, so its models are listed again now and then."""
+MOST_DEPARTED = 256
+DEPARTED_SECONDS = 900
 TIME_TO_SUBSCRIBE = 1.0
 """Events that cannot be replayed are lost if the warm-up probe causes them too early."""
 # The last four are what an answer of an unexpected shape raises.
@@ -59,12 +62,22 @@ class Fleet:
         self._excluded: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unprobed: dict[Worker, asyncio.Event] = {}
+        self._departed: deque[tuple[str, float]] = deque(maxlen=MOST_DEPARTED)
 
     @property
     def ready(self) -> bool:
         """Whether a request could be served, now or once a pool has woken."""
         in_service = any(not worker.problem for worker in self.workers.values())
         return in_service or bool(self.catalog.always_listed)
+
+    def departed(self) -> dict[str, float]:
+        """The workers that have left lately, or by a drain that still holds, and when."""
+        lately = time.time() - DEPARTED_SECONDS
+        return {
+            name: when
+            for name, when in self._departed
+            if name not in self.workers and (when > lately or name in self._excluded)
+        }
 
     def set_source(
         self, source: str, entries: Iterable[WorkerSettings], unready: Collection[str] = ()
@@ -197,6 +210,7 @@ class Fleet:
             if worker.draining and not in_use:
                 break
         del self.workers[worker.name]
+        self._departed.append((worker.name, time.time()))
         self._set_ranks(worker, 0)
         self._regroup()
         log.info("Worker %s has left", worker.name)
@@ -273,6 +287,7 @@ class Fleet:
             log.warning("Worker %s: %s", worker.name, note)
 
     def _settle(self, worker: Worker, before: str | None) -> None:
+        worker.note_state(time.time())
         if worker.problem == before:
             return
         if worker.problem:

@@ -1,6 +1,7 @@
 """One worker: its address, what is known of it, and the caches that it offers."""
 
 import asyncio
+import time
 from math import inf
 
 from yarl import URL
@@ -13,6 +14,9 @@ from router.settings.workers import WorkerSettings
 
 BACKOFF = 1.0
 NO_CONNECTOR = "prefixgate's worker needs a key, and vLLM needs NixlConnector"
+FULL_CACHE = 0.9
+FULL_AFTER = 2.0
+"""Seconds. Any working engine has a request waiting now and then."""
 STUCK = "it is stuck: it has requests, and computes nothing"
 
 
@@ -37,6 +41,10 @@ class Worker:
         self.trust = Trust()
         self.no_cached_count: str | None = None
         """What the warm-up probe found, if it reports no hits."""
+        self.since = time.time()
+        """When it came into its `state`, in Unix time."""
+        self._state = "starting"
+        self._crowded_since: float | None = None
         self._urls: dict[str, URL] = {}
 
     @property
@@ -69,6 +77,20 @@ class Worker:
             return "its pod is not ready"
         stuck = any(rank.stuck for rank in self.liveness.values())
         return self.health.problem or (STUCK if stuck else None)
+
+    @property
+    def state(self) -> str:
+        """`up`, `full`, `starting`, `draining`, `stuck` or `down`, as of `note_state`."""
+        return self._state
+
+    @property
+    def waiting(self) -> int:
+        """Requests in its engine's queue, by its gauges or by the streams that have no token."""
+        return sum(max(t.gauges.waiting, t.backlog.silent_streams - 1) for t in self.targets)
+
+    @property
+    def cache_use(self) -> float:
+        return max((target.gauges.cache_use for target in self.targets), default=0)
 
     @property
     def is_leaving(self) -> bool:
@@ -128,6 +150,18 @@ class Worker:
         if (settings, unready) != (self.settings, self.unready):
             self.probe_wanted.set()
         self.settings, self.unready = settings, unready
+
+    def note_state(self, now: float) -> None:
+        """Called after each probe and each change of `problem`, with the Unix time."""
+        is_crowded = self.waiting or self.cache_use >= FULL_CACHE
+        self._crowded_since = since = (self._crowded_since or now) if is_crowded else None
+        if problem := self.problem:
+            names = {"draining": "draining", UNPROBED: "starting", STUCK: "stuck"}
+            state, since = names.get(problem, "down"), now
+        else:
+            state = "full" if since and now - since >= FULL_AFTER else "up"
+        if state != self._state:
+            self._state, self.since = state, since if since and state == "full" else now
 
     def headers_for(self, target: Target) -> dict[str, str]:
         pinned = {} if target.rank is None else {"X-Data-Parallel-Rank": str(target.rank)}

@@ -130,8 +130,7 @@ class _HttpClient:
         if self._timer:
             self._timer.cancel()
 
-    def routed(self, reservation: Reservation) -> None:
-        queued = reservation.started - reservation.job.arrived
+    def routed(self, reservation: Reservation, queued: float) -> None:
         hits = f"best={reservation.best}; chosen={reservation.predicted}"
         route = f"{reservation.reason}; {hits}; held={queued:.3f}"
         if pull := reservation.pull:

@@ -1,14 +1,16 @@
 """Routing policies, by the names that settings use."""
 
+import functools
 from difflib import get_close_matches
 from importlib.metadata import entry_points
-from pkgutil import resolve_name
 
 from router.policies.consistent_hash import ConsistentHash
 from router.policies.dynamo import Dynamo, DynamoPull, DynamoQueue, DynamoTuned
 from router.policies.least_load import LeastLoad
 from router.policies.llm_d import LlmdScores, LlmdSticky
 from router.policies.lmetric import LMetric
+from router.policies.outside import guarded, load_class
+from router.policies.parameters import split_spec, with_parameters
 from router.policies.power_of_two import PowerOfTwo
 from router.policies.prefix import PrefixPolicy
 from router.policies.round_robin import RoundRobin
@@ -42,19 +44,18 @@ PULLING_BASELINES: dict[str, type[Policy]] = {
 POLICIES: dict[str, type[Policy]] = {"prefix": PrefixPolicy, **BASELINES, **PULLING_BASELINES}
 
 
-def find_policy(name: str) -> type[Policy]:
-    """A policy by its name, an entry point's name, or `module:Class`. Raises `ValueError`."""
+@functools.cache
+def find_policy(spec: str) -> type[Policy]:
+    """`NAME`, `module:Class` or `file.py:Class`, then any `:parameter=value,...`.
+
+    Raises `ValueError`.
+    """
+    name, given = split_spec(spec)
     if name in POLICIES:
-        return POLICIES[name]
+        return with_parameters(POLICIES[name], name, given) if given else POLICIES[name]
     installed = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
     if name not in installed and ":" not in name:
         known = [*POLICIES, *installed]
         hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, known, n=1))
-        raise ValueError(f"{name!r} is not module:Class or one of {', '.join(known)}{hint}")
-    try:
-        policy = resolve_name(installed.get(name, name))
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise ValueError(f"cannot load {name}: {error}. Is it on PYTHONPATH?") from error
-    if not (isinstance(policy, type) and issubclass(policy, Policy)):
-        raise ValueError(f"{name} is not a subclass of router.policies.Policy")
-    return policy
+        raise ValueError(f"{name!r} is not file.py:Class or one of {', '.join(known)}{hint}")
+    return guarded(with_parameters(load_class(installed.get(name, name)), name, given), name)

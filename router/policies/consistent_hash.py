@@ -7,16 +7,16 @@ from router.scheduling.policy import Hits, Policy
 from router.scheduling.target import Target
 from router.tokenizer.blocks import count_blocks, hash_at
 
-HEAD_TOKENS = 256
-LOAD_FACTOR = 1.25
-
 
 class ConsistentHash(Policy):
+    head_tokens = 256
+    load_factor = 1.25
+
     def choose(self, job: Job, hits: Hits) -> Target:
         hashes = job.prompt.hashes
-        head = min(max(HEAD_TOKENS // self.context.block_size, 1), count_blocks(hashes))
+        head = min(max(int(self.head_tokens) // self.context.block_size, 1), count_blocks(hashes))
         key = hash_at(hashes, head - 1)
-        bound = LOAD_FACTOR * (sum(target.load.requests for target in hits) + 1) / len(hits)
+        bound = self.load_factor * (sum(target.load.requests for target in hits) + 1) / len(hits)
         # Rendezvous order is a ring with endless points: as stable, and evenly spread.
         order = sorted(hits, key=lambda target: xxh3_64_intdigest(key + target.name.encode()))
-        return next(target for target in order if target.load.requests <= bound)
+        return next((target for target in order if target.load.requests <= bound), order[0])

@@ -5,13 +5,11 @@ from router.scheduling.policy import Hits, Policy
 from router.scheduling.target import Target
 
 DEFAULT_BLOCK = 16
-HOST_CREDIT = 0.75
-BUSY_TOKENS = 8192
-"""The queue's threshold: one engine step's worth of prefill."""
 
 
 class Dynamo(Policy):
     credit = 1
+    host_credit = 0.75
     scale = 1
     request_weight = 0
 
@@ -21,7 +19,7 @@ class Dynamo(Policy):
 
         def cost(target: Target) -> float:
             below = self.context.below_device(job, target)
-            credit = self.credit * (hits[target] - below) + HOST_CREDIT * below
+            credit = self.credit * (hits[target] - below) + self.host_credit * below
             prefill = max(target.load.prefill + tokens - credit, 0)
             active = (target.shelf.claimed - shared.get(target.shelf, 0)) * size + tokens
             requests = target.load.requests * (target.block_size or DEFAULT_BLOCK)
@@ -47,8 +45,11 @@ class DynamoPull(DynamoTuned):
 class DynamoQueue(Dynamo):
     """Holds requests while every worker is busy, and starts the shortest prefill first."""
 
+    busy_tokens = 8192
+    """One engine step's worth of prefill."""
+
     def choose(self, job: Job, hits: Hits) -> Target | None:
-        if all(target.load.prefill > BUSY_TOKENS for target in hits):
+        if all(target.load.prefill > self.busy_tokens for target in hits):
             return None
         return super().choose(job, hits)
 

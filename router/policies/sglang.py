@@ -5,9 +5,6 @@ from router.scheduling.job import Job
 from router.scheduling.policy import Context, Hits, Policy
 from router.scheduling.target import Target
 
-MATCH_SHARE = 0.3
-IMBALANCE = 64
-IMBALANCE_RATIO = 1.5
 TREE_TOKENS = 67_108_864 // 4
 """Its limit is in characters, and unrelated to the workers' caches."""
 
@@ -15,11 +12,15 @@ TREE_TOKENS = 67_108_864 // 4
 class Sglang(Policy):
     """The rule, on the gateway's view of the caches. Of equal holders it takes the least busy."""
 
+    match_share = 0.3
+    imbalance = 64
+    imbalance_ratio = 1.5
+
     def choose(self, job: Job, hits: Hits) -> Target:
         loads = [target.load.requests for target in hits]
         most, least, best = max(loads), min(loads), max(hits.values())
-        imbalanced = most - least > IMBALANCE and most > IMBALANCE_RATIO * least
-        if imbalanced or best <= MATCH_SHARE * job.prompt.tokens:
+        imbalanced = most - least > self.imbalance and most > self.imbalance_ratio * least
+        if imbalanced or best <= self.match_share * job.prompt.tokens:
             return self.cheapest(hits, lambda target: target.load.requests)
         holders = [target for target in hits if hits[target] == best]
         return self.cheapest(holders, lambda target: target.load.requests)

@@ -40,6 +40,7 @@ class RedisStore:
         self._state, self._feed, self._loads, self._tree, self._stats = (
             f"{prefix}:{key}" for key in ("state", "feed", "loads", "tree", "pulses")
         )
+        self._records = f"{prefix}:records"
         self._exchange, self._save = (
             self._redis.register_script(files("router.replication").joinpath(name).read_text())
             for name in ("exchange.lua", "save.lua")
@@ -81,6 +82,15 @@ class RedisStore:
         """The next few per-second stats, each after its position."""
         entries = await self._redis.xrange(self._stats, b"(" + position, count=50)
         return [(position, fields[b"pulse"]) for position, fields in entries]
+
+    async def post_records(self, records: bytes, keep_entries: int, keep_seconds: int) -> None:
+        fields = {"records": records}
+        await self._redis.xadd(self._records, fields, maxlen=keep_entries, approximate=False)
+        await self._redis.expire(self._records, keep_seconds)
+
+    async def records_after(self, position: bytes) -> list[tuple[bytes, bytes]]:
+        entries = await self._redis.xrange(self._records, b"(" + position, count=50)
+        return [(position, fields[b"records"]) for position, fields in entries]
 
     async def close(self) -> None:
         await self._redis.aclose()

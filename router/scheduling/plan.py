@@ -1,12 +1,19 @@
 """What a pool grants a request: where it runs, and in which steps."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from router.index.entries import PrefixLock
 from router.scheduling.backlog import Progress
 from router.scheduling.job import Job
 from router.scheduling.target import Mark, Target
+
+
+class CacheMiss(NamedTuple):
+    """Why part of a prompt must be computed, and the token at which it parts from a cached one."""
+
+    cause: Literal["new", "diverged", "evicted", "holder_busy", "holder_down"]
+    diverged_at: int | None = None
 
 
 class Pull(NamedTuple):
@@ -40,6 +47,7 @@ class Reservation:
     best: int
     """The most that any worker had."""
     reason: str
+    miss: CacheMiss
     through: Progress
     """The prefill that its worker had been sent, up to and with its own."""
     mark: Mark | None

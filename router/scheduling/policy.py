@@ -20,6 +20,10 @@ LOCAL_PREFILL_TOKENS, LOCAL_PREFILL_SHARE = 2048, 0.7
 BUSY_PREFILL_TOKENS = 16_384
 
 
+class PolicyError(Exception):
+    """A mistake in a user's own policy. The message says which, and where."""
+
+
 @dataclass
 class Context:
     """All that a policy may consult of its pool. So it runs alike in a gateway and a simulation."""

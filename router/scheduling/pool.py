@@ -12,8 +12,9 @@ from router.scheduling.backlog import FirstBlock
 from router.scheduling.correction import correct_tree
 from router.scheduling.cost import Effort
 from router.scheduling.job import BACKGROUND, Counts, Job
+from router.scheduling.misses import EVICTED, explain_miss, was_evicted
 from router.scheduling.plan import PlanStep, Reservation
-from router.scheduling.policy import Context, Policy, Start
+from router.scheduling.policy import Context, Policy, PolicyError, Start
 from router.scheduling.pulls import begin_pull, end_pull
 from router.scheduling.queue import OnDecided, QueueEntry
 from router.scheduling.retries import Retries
@@ -220,8 +221,12 @@ class Pool:
                 return
 
     def _ask(self, entry: QueueEntry, offered: Sequence[Target]) -> bool:
-        """Start or enqueue a request, as the policy says. Did it start?"""
-        verdict = self.policy.decide(entry, offered)
+        """Start or enqueue a request, as the policy says. Has it left the queue?"""
+        try:
+            verdict = self.policy.decide(entry, offered)
+        except PolicyError as error:
+            self._refuse(entry, _policy_failed(error))
+            return True
         if entry.wait is None and entry.job.priority != BACKGROUND:  # A batch is no demand.
             best = max(verdict.hits.values()) if isinstance(verdict, Start) else verdict.cached
             self._count_arrival(entry.job, best)
@@ -265,7 +270,10 @@ class Pool:
         tree.unlock(opening, None, now)
         lock.known, lock.loaded = opening.known, opening.loaded
         lock.answer, lock.idle = opening.answer, opening.idle
-        self._learned.reuse.asked(lock.hashes, now, skip=count_blocks(opening.hashes))
+        skip = count_blocks(opening.hashes)
+        if was_evicted(self.context, job, reservation.predicted, skip):
+            reservation.miss = EVICTED
+        self._learned.reuse.asked(lock.hashes, now, skip)
         target.mark(now)
         target.charge(0, more, more)
         if reservation.through == target.backlog.sent:
@@ -281,6 +289,8 @@ class Pool:
             first = replace(job, max_tokens=1, streamed=False, answers=False)
             plan.append(PlanStep(self._reserve(first, start.prefill), prefill_only=True))
         answer = self._reserve(job, start)
+        if plan:  # The prompt is computed, or not, on the prefill worker.
+            answer.miss = plan[0].reservation.miss
         if job.prefill_first and not plan:
             plan.append(PlanStep(answer, prefill_only=True))
         entry.on_decided((*plan, PlanStep(answer)))
@@ -295,7 +305,7 @@ class Pool:
 
         if (best := max(hits.values())) > cached and job.priority != BACKGROUND:
             self.context.pressure.recomputed(Effort.of_prefill(cached, best))
-        before = target.mark(now)
+        before, miss = target.mark(now), explain_miss(self.context, job, cached)
         lock = self.context.tree.lock(target.shelf, self._stored_part(job, target), now)
         self.prefix_locked(target, lock, tokens, cached if pull else 0)
         # It may wait for room or for pages from elsewhere, for a time that no model gives.
@@ -308,6 +318,7 @@ class Pool:
             predicted=_reusable(cached, tokens, target),
             best=_reusable(max(best, cached), tokens, target),
             reason=start.reason,
+            miss=miss,
             through=target.backlog.sent,
             mark=before if job.reads_cache and starts_at_once else None,
             alone=not target.context,
@@ -355,6 +366,12 @@ def _reusable(hit: int, tokens: int, target: Target) -> int:
 
 def _no_worker() -> ApiError:
     return ApiError(503, "No worker is available.", code="no_worker", retry_after=1)
+
+
+def _policy_failed(cause: PolicyError) -> ApiError:
+    error = ApiError(500, "The routing policy failed: see the gateway's log.", code="policy_error")
+    error.__cause__ = cause
+    return error
 
 
 def queue_full() -> ApiError:

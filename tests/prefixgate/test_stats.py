@@ -3,14 +3,17 @@ import gzip
 import json
 import subprocess
 import sys
+from random import Random
 
 import msgspec
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefixgate.cli import main
 from router.accounting.statistics import Statistics
+from router.accounting.token_times import token_seconds
 from tests.mocks import MockWorker, chat, gateway, usage
 from tests.records import record, write_log
 
@@ -61,13 +64,14 @@ def stats(capsys):
 
 
 def test_the_table_compares_gpus_and_providers(log, stats):
-    assert [line.split() for line in stats(log, "--by", "gpu, Provider").splitlines()[1:]] == [
+    lines = stats(log, "--by", "gpu, Provider").splitlines()[1:]
+    assert [line.split()[:-3] for line in lines] == [
         line.split()
         for line in (
-            "h100 acme   2 0 1,800 200 40.0% 50.0% 0.100 0.500 2.0 0.01 2.00 1,000.0000",
-            "l4   =cmd|x 2 1   500   0     - 20.0%     -     -   - 2.00 2.00 4,000.0000",
-            "-    -      1 1     0   0     -     -     -     -   - 0.00    -          -",
-            "all         5 2 2,300 200 40.0% 43.5% 0.100 0.500 2.0 2.01 4.00 1,600.0000",
+            "h100 acme   2 0 1,800 200 40.0% 50.0% 0.100 0.500 2.0 0.01 2.00",
+            "l4   =cmd|x 2 1   500   0     - 20.0%     -     -   - 2.00 2.00",
+            "-    -      1 1     0   0     -     -     -     -   - 0.00    -",
+            "all         5 2 2,300 200 40.0% 43.5% 0.100 0.500 2.0 2.01 4.00",
         )
     ]
 
@@ -176,3 +180,30 @@ def test_groups_share_out_exactly_the_cost_of_busy_seconds(requests):
     cost = len({(w, second) for w, _, at, took in requests for second in range(at, at + took)})
     groups = Statistics(records, ["tenant"]).by_group().values()
     assert sum(figures.cost for figures in groups) == pytest.approx(cost)
+
+
+def test_like_workers_differ_by_their_price_whatever_their_hit_rates(tmp_path, stats):
+    """Each takes 1 ms for an uncached token, 0.01 ms for a cached one and 20 ms for an output."""
+    random, records = Random(0), []
+    for worker, price, hit_rate in [("cheap", 3600, 0.95), ("dear", 2.8 * 3600, 0.2)]:
+        for number in range(200):
+            prompt, output = random.randint(2000, 9000), random.randint(20, 200)
+            cached = round(prompt * hit_rate * random.uniform(0.7, 1))
+            ttft = (prompt - cached) * 1e-3 + cached * 1e-5 + 0.03
+            counts = {"prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": output}
+            times = {"ttft": ttft, "duration": ttft + (output - 1) * 0.02}
+            records.append(record(20 * number, worker=worker, hourly_cost=price, **counts, **times))
+    log = write_log(tmp_path / "log.jsonl", records)
+    groups = json.loads(stats(log, "--by=worker", "--json"))["groups"]
+    for group, price in zip(groups, (1, 2.8), strict=True):
+        costs = [group[f"cost_per_million_{kind}"] for kind in ("cached", "uncached", "output")]
+        assert costs == pytest.approx([10 * price, 1000 * price, 20_000 * price], rel=0.02)
+
+
+@settings(max_examples=50)
+@given(st.lists(st.tuples(*[st.integers(0, 30)] * 6), min_size=1, max_size=12))
+def test_the_kinds_of_token_share_out_exactly_the_busy_seconds(requests):
+    timings = [(at, at + wait, at + wait + rest, *tokens) for at, wait, rest, *tokens in requests]
+    seconds = token_seconds(np.array(timings, float))
+    busy = {second for sent, _, end, *_ in timings for second in range(sent, end)}
+    assert seconds.min() >= -1e-9 and seconds.sum() == pytest.approx(len(busy))

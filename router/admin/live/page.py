@@ -9,10 +9,11 @@ from importlib.resources import files
 @cache
 def page() -> tuple[str, dict[str, str]]:
     """Its HTML, and the headers to send with it."""
-    html, style, script = (
-        files("router.admin.live").joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
+    html, style, *scripts = (
+        files("router.admin.live").joinpath(name).read_text("utf-8")
+        for name in ("page.html", "page.css", "parts.js", "sections.js", "page.js")
     )
+    script = "\n".join(scripts)
     html = html.replace("<style></style>", f"<style>{style}</style>")
     html = html.replace("<script></script>", f'<script type="module">{script}</script>')
     policy = (

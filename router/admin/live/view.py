@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from router.accounting.activity import SLOT, WINDOW, Period
 from router.accounting.tally import Tally
 from router.admin.live.branches import Branch, largest_branches
+from router.admin.live.requests import Listing, find_requests
 from router.admin.status import status
 from router.gateway import Gateway
 
@@ -25,7 +26,7 @@ class LiveView:
         self._walk_due = 0.0
         self._walking = asyncio.Lock()
 
-    async def read(self, gateway: Gateway) -> dict[str, Any]:
+    async def read(self, gateway: Gateway, listing: Listing, id_part: str) -> dict[str, Any]:
         activity = gateway.activity
         await activity.catch_up()
         await self._walk(gateway)
@@ -37,13 +38,14 @@ class LiveView:
         for period in slots:
             whole.add(period)
         return status(gateway) | {
+            "now": time.time(),
             "window": WINDOW,
             "slot": SLOT,
             "totals": _figures(whole),
             "history": [_figures(period) for period in slots[:-1]],  # The last is still filling.
             "by_worker": {name: _sums(tally) for name, tally in whole.workers.items()},
             "branches": [branch._asdict() for branch in self._branches],
-            "decisions": activity.decisions,
+            "decisions": find_requests(activity.history, listing, id_part),
         }
 
     async def _walk(self, gateway: Gateway) -> None:

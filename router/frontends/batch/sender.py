@@ -59,7 +59,7 @@ class _Collector:
     def expect_stream(self) -> None:
         """A batch never asks for one."""
 
-    def routed(self, reservation: Reservation) -> None:
+    def routed(self, reservation: Reservation, queued: float) -> None:
         """A result does not say where it was computed."""
 
     async def reply(self, reply: Reply) -> None:

@@ -17,6 +17,8 @@ from router.tokenizer.blocks import hash_at
 
 NEARLY = 8
 """Any worker will do if their matches differ by less than an eighth of the prompt."""
+COLD = 10
+"""A match of under a tenth of the prompt, such as a chat template's opening, is called none."""
 MOMENT = 1e-3
 
 
@@ -165,7 +167,8 @@ class PrefixPolicy(Policy):
 
     def _as_quoted(self, job: Job, quote: Quote, hits: Hits) -> Start:
         best, remote = max(hits.values()), quote.remote
-        reason = "spill" if hits[quote.target] < best else "match" if best else "cold"
+        is_cold = not best or COLD * best < job.prompt.tokens
+        reason = "cold" if is_cold else "spill" if hits[quote.target] < best else "match"
         if remote:
             prefill = self._as_quoted(job, remote, self.context.hits_on(job, [remote.target]))
             return Start(quote.target, hits, "split", prefill=prefill)

@@ -18,7 +18,7 @@ def tallied(*answers, asked, count_tokens=None):
     tally, records = Tally(count_tokens), [Record(0, 0) for _ in answers]
     for record, answer in zip(records, answers, strict=True):
         tally.succeed(record, answer, asked, origin=0)
-    return records, " ".join(tally.close())
+    return records, " ".join(tally.close(warmup=0))
 
 
 def counted(**counts):

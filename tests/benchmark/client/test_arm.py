@@ -8,6 +8,7 @@ from aiohttp import web
 from benchmark.client.arm import Plan, run_arms
 from benchmark.client.endpoint import ClientOptions
 from benchmark.client.saturation import ClientSaturation
+from benchmark.report.model import Report
 from benchmark.workloads.model import Load, Part, Session, Turn, Workload, WorkloadError
 from prefixgate.cli import main
 from prefixgate.serving import raise_open_file_limit
@@ -24,8 +25,9 @@ def chats(count, turns=1):
 
 
 async def bench(worker, plan, **options):
-    (run,), notes = await run_arms({"mock": worker.url}, ClientOptions(**options), [plan])
-    return run.summary, " ".join(notes)
+    report = Report("measured", plan.slo, [], [])
+    await run_arms({"mock": worker.url}, ClientOptions(**options), [plan], report)
+    return report.runs[0].summary, " ".join(report.notes)
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -137,3 +139,19 @@ async def test_the_command_explains_a_server_without_a_model(capsys):
     async with MockWorker(model=None) as worker:
         assert await asyncio.to_thread(main, ["bench", "--url", worker.url, "--rate", "1"]) == 1
     assert "name one with --model" in capsys.readouterr().err
+
+
+async def test_failures_in_the_warm_up_are_not_counted_anywhere():
+    async def refuse(request, body):
+        return web.Response(status=503)
+
+    async with MockWorker(refuse) as worker:
+        summary, notes = await bench(worker, Plan(chats(1000), Load(100), duration=0.6, warmup=0.3))
+    assert f"{summary.failures['HTTP 503']} failed" in notes and "warm-up" in notes
+    assert summary.failures["HTTP 503"] < len(worker.bodies)
+
+
+async def test_a_point_with_no_request_is_a_row_and_not_an_error():
+    async with MockWorker() as worker:
+        summary, notes = await bench(worker, Plan(chats(9), Load(0.001), duration=0.1))
+    assert summary.requests == 0 and "no request was due" in notes

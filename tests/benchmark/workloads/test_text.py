@@ -1,6 +1,8 @@
 import base64
+import json
 import struct
 from collections import Counter
+from random import Random
 
 import pytest
 
@@ -137,3 +139,11 @@ def test_a_bad_row_is_named(nextqa, text, message):
     nextqa.write_text(text)
     with pytest.raises(WorkloadError, match=message):
         make_workload(f"nextqa:path={nextqa}")
+
+
+def test_a_tool_call_in_sharegpt_is_an_answer(tmp_path):
+    said = ["human", "function_call", "observation", "gpt"]
+    chat = {"conversations": [{"from": speaker, "value": "some text"} for speaker in said]}
+    (file := tmp_path / "tools.json").write_text(json.dumps([chat]))
+    (session,) = make_workload(f"sharegpt:path={file}").sessions(Random(0))
+    assert len(session.turns) == 2

@@ -151,7 +151,7 @@ async def test_absurd_counts_from_a_worker_stop_nothing(tmp_path, monkeypatch):
     async with MockWorker() as worker, gateway(worker, usage={"folder": str(tmp_path)}) as front:
         worker.usage = usage(10, 50, 10**30) | {"queue_time": 1e308, "prefill_time": 1e308}
         assert (await front.post(chat("hi"))).status_code == 200
-        await eventually(lambda: front.gateway.activity.decisions)
+        await eventually(lambda: front.gateway.activity.slots)
     [one] = logged(tmp_path)
     assert (one["cached_tokens"], one["output_tokens"]) == (10, 0)
 

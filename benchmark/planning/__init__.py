@@ -1,0 +1,1 @@
+"""Finds how many workers a load needs, in the simulator."""
