@@ -15,6 +15,8 @@ LEAST_SLICE = 12
 """In workers, by GPU time. A smaller slice would round too coarsely."""
 USUAL_EFFICIENCY = 0.75
 """Of the GPU-time limit. The search starts there."""
+LINK_USE = 0.3
+"""With split roles there are enough decoders that their links are no busier than this."""
 MOST_GROWTH = 8
 """The search gives up at this many times its first guess."""
 
@@ -82,14 +84,16 @@ def _next(bad: int, good: int | None, least: int, tried: int) -> int:
     if good is None:
         return math.ceil(bad * (1 + 0.2 * tried))
     if bad < least:
-        return max(min(round(good / (1 + 0.15 * tried)), good - 1), least)
+        return max(math.floor(good / (1 + 0.2 * tried)), least)
     return (bad + good) // 2
 
 
 def _setup(traffic: Traffic, option: Option, workers: int) -> Setup:
     setup = replace(option.setup, workers=workers)
     if option.split:
-        prefillers = round(workers * prefill_share(traffic.request, setup.profile))
+        receiving = traffic.rate * traffic.request.computed * setup.profile_of(0).link_token
+        by_compute = round(workers * prefill_share(traffic.request, setup.profile))
+        prefillers = min(by_compute, workers - math.ceil(receiving / LINK_USE))
         setup = replace(setup, prefill_workers=min(max(prefillers, 1), workers - 1))
     warmup, judged = traffic.schedule(setup)
     most = MOST_REQUESTS / traffic.rate

@@ -46,10 +46,9 @@ def _judge(where: str, rivals: list[Row]) -> Finding:
         return Finding(f"{where}: {best.name} wins, {lead}.", best)
     first, second, *_ = sorted([best, *tied], key=_ttft)
     if _ttft(second) > TTFT_TIE * _ttft(first):
-        times = f"{seconds(_ttft(first))} against {seconds(_ttft(second))} for {second.name}"
-        return Finding(
-            f"{where}: goodput ties, and {first.name} wins on mean TTFT, {times}.", first
-        )
+        times = f"{seconds(_ttft(first))} against {seconds(_ttft(second))}"
+        verdict = f"{first.name} ties {second.name} on goodput, and wins on mean TTFT"
+        return Finding(f"{where}: {verdict}, {times}.", first)
     return Finding(f"{where}: {first.name} and {second.name} tie.", None)
 
 

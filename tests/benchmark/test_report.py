@@ -144,7 +144,7 @@ def test_the_winner_leads_and_is_the_bold_row_whoever_it_is():
     ]
     heavy, light = to_text(report(*runs, run(cache="unbounded"))).splitlines()[1:3]
     assert "At 4 req/s: other wins, " in heavy and "times the goodput of prefix" in heavy
-    assert "At 8 req/s: goodput ties, and prefix wins on mean TTFT" in light
+    assert "At 8 req/s: prefix ties other on goodput, and wins on mean TTFT" in light
     bold = re.findall(r'class="winner"><td>(\w+)</td><td>(\d)', to_html(report(*runs)))
     assert bold == [("other", "4"), ("prefix", "8")]
 

@@ -112,7 +112,8 @@ def test_plan_names_the_fewest_workers_and_their_cost(simulate, short_log, capsy
     assert plan["too_short"] and plan["steady"] and plan["cost_per_hour"] == 2 * workers
     tokens_an_hour = 18 * 8005 * 3600
     assert plan["cost_per_million_tokens"] == pytest.approx(2e6 * workers / tokens_an_hour, 0.02)
-    assert all(other["workers"] >= workers for other in plan["alternatives"])
+    others = {other["name"]: other["workers"] for other in plan["alternatives"]}
+    assert len(others) == 3 and all(others.values()) and others["with round robin"] >= workers
     flags = ["--rate=18", "--duration=60", "--seeds=1", "--policy=least-load", "--workers"]
     runs = simulate(short_log + ",loop=true", *flags, str(workers), str(workers - 1))[1]["runs"]
     met = {

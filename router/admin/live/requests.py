@@ -75,6 +75,8 @@ def explanation(record: Record) -> str:
     sentences = [f"{hit:,} of its {prompt:,} prompt tokens {verb} cached."]
     if record.pulled_tokens:
         sentences.append(f"{record.pulled_tokens:,} came from {record.pulled_from}.")
+    if record.best_tokens > max(hit, record.predicted_tokens) and record.miss != "holder_busy":
+        sentences.append(f"Another worker had {record.best_tokens:,}, but was passed over.")
     if record.miss == "new" and not (hit or record.best_tokens):
         sentences.append(_ALL_NEW)
     elif record.miss in _CAUSES and hit < prompt:
