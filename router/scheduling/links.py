@@ -1,6 +1,7 @@
 """How fast KV cache moves between a pool's workers, as its own transfers have shown."""
 
 from dataclasses import dataclass
+from math import inf
 
 from router.scheduling.target import Target
 
@@ -8,6 +9,7 @@ HOPEFUL_SHARE = 0.25
 """An untried link is taken to move a token in this share of the time to compute one."""
 RETRY_SECONDS = 600.0
 """What was learned is doubted after this long, so that a link that was slow gets a new try."""
+ROLE_TRIALS = 4
 MEMORY = 4
 """In transfers."""
 
@@ -30,8 +32,7 @@ class Links:
         wait = max(source.sending_until - now, target.receiving_until - now, 0)
         if speed := self._known(source, target, now):
             return wait + tokens * speed.token_seconds
-        # Only one request at a time is risked on a guess, unless roles show that it is meant.
-        risky = self._on_trial and source.role != "prefill"
+        risky = self._on_trial >= _most_on_trial(source)
         return wait + tokens * target.cost.token * (1 / HOPEFUL_SHARE if risky else HOPEFUL_SHARE)
 
     def began(self, source: Target, target: Target, seconds: float, now: float) -> bool:
@@ -60,3 +61,11 @@ class Links:
     def _fresh(self, pair: tuple[Target, Target] | None, now: float) -> _Speed | None:
         speed = self._speeds.get(pair)
         return speed if speed and now < speed.learned_at + RETRY_SECONDS else None
+
+
+def _most_on_trial(source: Target) -> float:
+    """How many requests are risked on a guess. Roles show that a link is meant to be used."""
+    if source.role != "prefill":
+        return 1
+    # An engine that only passes on its prefills does not time them, so the guess is all there is.
+    return ROLE_TRIALS if source.connector and source.connector.serves_cache else inf

@@ -86,13 +86,19 @@ class Pressure:
         targets = self._targets
         locked = sum(target.shelf.claimed for target in targets) * self._block_size
         unshared = min(locked / (sum(target.load.context for target in targets) or math.inf), 1)
-        alone = [self._time_for(total, target, unshared) for target in targets]
-        self.utilization = 1 / sum(1 / each for each in alone) if alone and all(alone) else 0.0
+        self.utilization = self._share_of(targets, total, unshared)
+        if len(decoders := [each for each in targets if each.role != "prefill"]) < len(targets):
+            decoding = total._replace(tokens=0, attention=0)  # No prefill worker helps with that.
+            self.utilization = max(self.utilization, self._share_of(decoders, decoding, unshared))
         most = tuning.OVERLOAD_ENDS if self.overloaded else tuning.OVERLOAD_BEGINS
         hopeful = total.hopeless < HOPELESS_SHARE * total.requests
         self.overloaded = hopeful and self.utilization > most
         most = tuning.THRASH_ENDS if self.thrashing else tuning.THRASH_BEGINS
         self.thrashing = total.evicted > most * total.requests
+
+    def _share_of(self, targets: Sequence[Target], demand: Demand, unshared: float) -> float:
+        alone = [self._time_for(demand, target, unshared) for target in targets]
+        return 1 / sum(1 / each for each in alone) if alone and all(alone) else 0.0
 
     def _time_for(self, demand: Demand, target: Target, unshared: float) -> float:
         """One worker's, in batches as large as its KV cache and its running slots allow.

@@ -92,6 +92,8 @@ class Pricing:
             unpriced = [each for each in helpers if each not in prefills]
             for each, hit in self._context.hits_on(job, unpriced).items() if unpriced else ():
                 only_prefill = terms._replace(steps=0)
+                if each.role == "prefill" and not each.load.requests:
+                    only_prefill = only_prefill._replace(gpu_price=0)  # It has no other use.
                 prefills[each] = self._alone_or_pulling(only_prefill, each, hit, holder, held)
             if helpers:
                 remote = min((prefills[each] for each in helpers), key=itemgetter(0))
