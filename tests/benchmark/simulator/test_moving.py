@@ -62,5 +62,5 @@ def test_warm_requests_no_longer_wait_for_long_prefills():
 
 def test_a_cold_start_with_roles_does_not_flood_a_link_of_unknown_speed():
     documents = make_workload("documents:count=2,document=28000,question=300,output=11")
-    setup = replace(OURS, workers=8, prefill_workers=2, link_bandwidth=2, duration=25, warmup=10)
-    assert simulate(documents, Load(40), setup).summary().attainment > 0.9
+    setup = replace(OURS, workers=12, prefill_workers=4, link_bandwidth=2, duration=20, warmup=10)
+    assert simulate(documents, Load(100), setup).summary().ttft.p99 < 2
