@@ -25,7 +25,7 @@ api_key: null    # clients' key, where one tenant is enough
 tenants:         # each has its own keys, limits and cache: see docs/tenants.md
   # - name: acme
   #   keys: [sk-example-key]
-  #   keys_file: /run/secrets/acme  # more keys, one a line; read again when it changes
+  #   keys_file:  # a file of more keys, one a line; read again when it changes
   #   requests_per_minute: 600
   #   tokens_per_minute: 2000000
   #   max_concurrency: 64
