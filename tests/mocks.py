@@ -130,6 +130,23 @@ class Front:
         assert response.status_code == 200, response.text
         return response.headers["x-prefixgate-worker"]
 
+    async def take_turn(self, messages, stream, model="mock", **fields):
+        create = self.openai.chat.completions.with_raw_response.create
+        response = await create(
+            model=model, messages=messages, max_tokens=8, stream=stream, **fields
+        )
+        answer = response.parse()
+        if stream:
+            chunks = [chunk async for chunk in answer]
+            text, usage = (
+                "".join(c.choices[0].delta.content or "" for c in chunks),
+                chunks[-1].usage,
+            )
+        else:
+            text, usage = answer.choices[0].message.content, answer.usage
+        messages += [{"role": "assistant", "content": text}, {"role": "user", "content": "Go on."}]
+        return response.headers["x-prefixgate-worker"], usage
+
     def load(self):
         return sum(t.load.requests for t in self.gateway.scheduler.targets.values())
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmark.simulator.conditions import Setup
-from benchmark.simulator.limit import MeanRequest, mean_request, sample_requests
+from benchmark.simulator.limit import MeanRequest, sample_requests, warm_mean
 from benchmark.workloads.looping import looped
 from benchmark.workloads.model import Load, Workload
 
@@ -38,7 +38,7 @@ class Traffic(NamedTuple):
     def of(cls, workload: Workload, load: Load, step: float, seed: int) -> Traffic:
         """`step` is a profile's. With a batch, a step takes about twice that."""
         workload = looped(workload)
-        request, sample = mean_request(workload), sample_requests(workload)
+        request = warm_mean(sample := sample_requests(workload))
         stored = np.cumsum([each.computed + each.output for each in sample], dtype=float)
         added = (stored[SETTLING_WINDOW:] - stored[:-SETTLING_WINDOW]) / SETTLING_WINDOW
         settled = int(np.argmax(added <= 2 * (request.computed + request.output)))

@@ -29,7 +29,10 @@ class MeanRequest(NamedTuple):
 
 
 def mean_request(workload: Workload, cache_tokens: float = math.inf) -> MeanRequest:
-    rows = sample_requests(workload, cache_tokens)
+    return warm_mean(sample_requests(workload, cache_tokens))
+
+
+def warm_mean(rows: list[MeanRequest]) -> MeanRequest:
     rows = rows[len(rows) // 3 :]
     return MeanRequest(*(sum(column) / len(rows) for column in zip(*rows, strict=True)))
 

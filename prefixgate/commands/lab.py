@@ -137,9 +137,13 @@ def _steady_loads(args: Namespace, workload: Workload) -> list[Load]:
         if len(rates) > 1 and len(caps) > 1:
             raise UserError("sweep --rate or --concurrency, not both")
         return list(dict.fromkeys(Load(rate, cap) for rate in rates for cap in caps))
+    return [own_load(workload)]
+
+
+def own_load(workload: Workload) -> Load:
     if workload.default_load is None:
         raise UserError(f"{workload.name} has no load of its own: give --rate or --concurrency")
-    return [workload.default_load]
+    return workload.default_load
 
 
 def read_slo(args: Namespace) -> Slo:

@@ -115,9 +115,7 @@ def _load(args: Namespace, workload: Workload) -> Load:
         raise UserError("give --rate or --concurrency, not both")
     if args.rate or args.concurrency:
         return Load(args.rate, args.concurrency)
-    if workload.default_load is None:
-        raise UserError(f"{workload.name} has no load of its own: give --rate or --concurrency")
-    return workload.default_load
+    return lab.own_load(workload)
 
 
 def _size_all(

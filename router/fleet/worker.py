@@ -9,12 +9,12 @@ from yarl import URL
 from router.fleet.engines.base import Adapter, EventSource, Model, sources_by_rank
 from router.fleet.health import UNPROBED, Health, Liveness
 from router.fleet.trust import Trust
+from router.scheduling.slots import FULL_CACHE
 from router.scheduling.target import Role, Target
 from router.settings.workers import WorkerSettings
 
 BACKOFF = 1.0
 NO_CONNECTOR = "prefixgate's worker needs a key, and vLLM needs NixlConnector"
-FULL_CACHE = 0.9
 FULL_AFTER = 2.0
 """Seconds. Any working engine has a request waiting now and then."""
 STUCK = "it is stuck: it has requests, and computes nothing"
@@ -41,9 +41,10 @@ class Worker:
         self.trust = Trust()
         self.no_cached_count: str | None = None
         """What the warm-up probe found, if it reports no hits."""
+        self.state = "starting"
+        """Or `up`, `full`, `draining`, `stuck` or `down`, as of `note_state`."""
         self.since = time.time()
         """When it came into its `state`, in Unix time."""
-        self._state = "starting"
         self._crowded_since: float | None = None
         self._urls: dict[str, URL] = {}
 
@@ -77,11 +78,6 @@ class Worker:
             return "its pod is not ready"
         stuck = any(rank.stuck for rank in self.liveness.values())
         return self.health.problem or (STUCK if stuck else None)
-
-    @property
-    def state(self) -> str:
-        """`up`, `full`, `starting`, `draining`, `stuck` or `down`, as of `note_state`."""
-        return self._state
 
     @property
     def waiting(self) -> int:
@@ -160,8 +156,8 @@ class Worker:
             state, since = names.get(problem, "down"), now
         else:
             state = "full" if since and now - since >= FULL_AFTER else "up"
-        if state != self._state:
-            self._state, self.since = state, since if since and state == "full" else now
+        if state != self.state:
+            self.state, self.since = state, since if since and state == "full" else now
 
     def headers_for(self, target: Target) -> dict[str, str]:
         pinned = {} if target.rank is None else {"X-Data-Parallel-Rank": str(target.rank)}

@@ -7,6 +7,7 @@ from router.scheduling.job import Job
 from router.scheduling.plan import CacheMiss
 from router.scheduling.policy import Context
 from router.tokenizer.blocks import count_blocks
+from router.tokenizer.prompt import Prompt
 
 NEW = CacheMiss("new")
 EVICTED = CacheMiss("evicted")
@@ -29,6 +30,11 @@ def explain_miss(context: Context, job: Job, cached: int) -> CacheMiss:
 
 def was_evicted(context: Context, job: Job, cached: int, skip: int) -> bool:
     """Whether an earlier prompt had the part to compute, beyond the first `skip` blocks."""
-    middle = (cached + job.prompt.tokens) // 2 // context.block_size
     # A retry would find its own first attempt.
-    return not job.avoid and context.learned.reuse.was_seen(job.prompt.hashes, middle, skip)
+    return not job.avoid and was_seen(context, job.prompt, cached, skip)
+
+
+def was_seen(context: Context, prompt: Prompt, cached: int, skip: int) -> bool:
+    """Whether any prompt lately agreed with this one to the middle of its uncached part."""
+    middle = (cached + prompt.tokens) // 2 // context.block_size
+    return context.learned.reuse.was_seen(prompt.hashes, middle, skip)

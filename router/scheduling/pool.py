@@ -12,7 +12,7 @@ from router.scheduling.backlog import FirstBlock
 from router.scheduling.correction import correct_tree
 from router.scheduling.cost import Effort
 from router.scheduling.job import BACKGROUND, Counts, Job
-from router.scheduling.misses import EVICTED, explain_miss, was_evicted
+from router.scheduling.misses import EVICTED, explain_miss, was_evicted, was_seen
 from router.scheduling.plan import PlanStep, Reservation
 from router.scheduling.policy import Context, Policy, PolicyError, Start
 from router.scheduling.pulls import begin_pull, end_pull
@@ -254,12 +254,12 @@ class Pool:
 
     def _was_evicted(self, prompt: Prompt, cached: int, skip: int = 0) -> bool:
         """Whether it continues a session that no worker holds any more."""
-        learned, middle = self._learned, (cached + prompt.tokens) // 2 // self.context.block_size
+        learned = self._learned
         return (
             learned.typical.prefill(cached, prompt.tokens) / self._settings.ttft
             > tuning.HARMLESS_PREFILL
             and learned.sessions > 1 / 2  # Holding helps sessions, and only delays documents.
-            and learned.reuse.was_seen(prompt.hashes, middle, skip)
+            and was_seen(self.context, prompt, cached, skip)
         )
 
     def _extend(self, reservation: Reservation, job: Job) -> None:

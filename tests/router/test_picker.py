@@ -67,27 +67,14 @@ async def behind_envoy(*workers, mode="FULL_DUPLEX_STREAMED", picker=None, **set
         yield front
 
 
-async def take_turn(front, messages, stream):
-    create = front.openai.chat.completions.with_raw_response.create
-    response = await create(model="mock", messages=messages, max_tokens=8, stream=stream)
-    answer = response.parse()
-    if stream:
-        chunks = [chunk async for chunk in answer]
-        text, usage = "".join(c.choices[0].delta.content or "" for c in chunks), chunks[-1].usage
-    else:
-        text, usage = answer.choices[0].message.content, answer.usage
-    messages += [{"role": "assistant", "content": text}, {"role": "user", "content": "Go on."}]
-    return response.headers["x-prefixgate-worker"], usage
-
-
 async def test_chats_return_to_their_workers_with_true_cached_counts(tmp_path):
     chats = [chat(f"Topic {number}. " * 200)["messages"] for number in range(6)]
     async with emulated() as one, emulated() as two:
         async with behind_envoy(one, two, usage={"folder": str(tmp_path)}) as front:
-            first = await asyncio.gather(*(take_turn(front, each, False) for each in chats))
+            first = await asyncio.gather(*(front.take_turn(each, False) for each in chats))
             for stream in (True, False):
                 for messages, (worker, cold) in zip(chats, first, strict=True):
-                    again, warm = await take_turn(front, messages, stream)
+                    again, warm = await front.take_turn(messages, stream)
                     assert again == worker and cold.prefix_cached_tokens <= 32
                     assert cold.prompt_tokens - 16 < warm.prefix_cached_tokens < warm.prompt_tokens
             assert [model.id async for model in front.openai.models.list()] == ["mock"]

@@ -36,19 +36,10 @@ async def settled_gateway(urls, redis):
 
 async def take_turn(front, messages, urls, stream):
     before = await total(urls, COMPUTED)
-    response = await front.openai.chat.completions.with_raw_response.create(
-        model=MODEL, messages=messages, max_tokens=8, temperature=0, stream=stream
-    )
-    answer = response.parse()
-    if stream:
-        chunks = [chunk async for chunk in answer]
-        text, usage = "".join(c.choices[0].delta.content or "" for c in chunks), chunks[-1].usage
-    else:
-        text, usage = answer.choices[0].message.content, answer.usage
+    worker, usage = await front.take_turn(messages, stream, MODEL, temperature=0)
     computed = await total(urls, COMPUTED) - before
     assert usage.prefix_cached_tokens == usage.prompt_tokens - computed
-    messages += [{"role": "assistant", "content": text}, {"role": "user", "content": "Go on."}]
-    return response.headers["x-prefixgate-worker"], usage
+    return worker, usage
 
 
 async def test_later_turns_return_to_their_worker_through_any_gateway(tmp_path):
